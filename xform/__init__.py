@@ -1,0 +1,1 @@
+"""Tensor kernels written as mathematics and reshaped by short schedules."""

@@ -1,0 +1,1 @@
+"""Launch plans as CUDA or HIP text."""

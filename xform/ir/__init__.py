@@ -1,0 +1,1 @@
+"""The intermediate forms: kernels, scheduled programs and the loop nest."""

@@ -1,0 +1,308 @@
+"""Scalar expressions. Each has an arithmetic type (f32, f64, i64 or bool), and every conversion is a `Cast`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+from xform.errors import Position
+from xform.ir import index as ix
+from xform.ir.dtypes import widened
+from xform.ir.index import Index
+
+ARITHMETIC = {"add": "+", "sub": "-", "mul": "*", "div": "/", "floordiv": "//", "mod": "%", "pow": "**"}
+COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
+LOGIC = ("and", "or", "not")
+FUNCTIONS = (
+    *("exp", "exp2", "log", "sqrt", "rsqrt", "tanh", "erf", "sin", "cos", "abs", "floor", "round"),
+    *("sigmoid", "relu", "gelu", "gelu_tanh"),
+)
+# The other operations are neg, maximum, minimum and where.
+
+REDUCTIONS = ("sum", "max", "min")
+COMPOSITES = ("softmax", "logsumexp", "mean", "variance")
+
+
+@dataclass(frozen=True)
+class Axis:
+    """An index that runs from 0 to extent - 1."""
+
+    name: str
+    extent: Index
+
+    @property
+    def var(self) -> Index:
+        return ix.counter(self.name, self.extent)
+
+
+class Expr:
+    """Base of the expression nodes."""
+
+    dtype: str
+
+    def children(self) -> tuple[Expr, ...]:
+        return ()
+
+    def with_children(self, children: tuple[Expr, ...]) -> Expr:
+        return self
+
+    def indices(self) -> tuple[Index, ...]:
+        return ()
+
+    def with_indices(self, indices: tuple[Index, ...]) -> Expr:
+        return self
+
+    def walk(self) -> Iterator[Expr]:
+        """Every node, parents first, with those that subscripts read."""
+        yield self
+        for index in self.indices():
+            for atom in index.all_atoms():
+                if atom.kind == "data":
+                    yield from atom.payload.walk()
+        for child in self.children():
+            yield from child.walk()
+
+    def reads(self) -> list[Read]:
+        return [node for node in self.walk() if isinstance(node, Read)]
+
+    def rewrite(self, rule: Callable[[Expr], Expr]) -> Expr:
+        """Apply `rule` to every node, children first, inside subscripts too."""
+        node = self.with_children(tuple(child.rewrite(rule) for child in self.children()))
+        return rule(node.with_indices(tuple(rewrite_data(index, rule) for index in node.indices())))
+
+    def substitute(self, values: Mapping[str, Index | int]) -> Expr:
+        """Replace index variables and sizes by name, all at once."""
+        node = self.with_children(tuple(child.substitute(values) for child in self.children()))
+        return node.with_indices(tuple(index.substitute(values) for index in node.indices()))
+
+    def variables(self) -> frozenset[str]:
+        """The names of its free index variables and sizes."""
+        return frozenset().union(*(i.names for i in self.indices()), *(c.variables() for c in self.children()))
+
+    def __str__(self) -> str:
+        return _text(self, 0)
+
+
+@dataclass(frozen=True)
+class Const(Expr):
+    value: float | int | bool
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Scalar(Expr):
+    """A scalar argument of the kernel, widened."""
+
+    name: str
+    dtype: str
+
+
+@dataclass(frozen=True)
+class IndexValue(Expr):
+    """Indices and sizes used as a number."""
+
+    index: Index
+    dtype: str = "i64"
+
+    def indices(self) -> tuple[Index, ...]:
+        return (self.index,)
+
+    def with_indices(self, indices: tuple[Index, ...]) -> Expr:
+        return IndexValue(indices[0])
+
+
+@dataclass(frozen=True)
+class Read(Expr):
+    """An element of a tensor, widened. It is 0 where any subscript is out of range."""
+
+    tensor: str
+    subscripts: tuple[Index, ...]
+    dtype: str
+    position: Position | None = field(default=None, compare=False, repr=False)
+
+    def indices(self) -> tuple[Index, ...]:
+        return self.subscripts
+
+    def with_indices(self, indices: tuple[Index, ...]) -> Expr:
+        return Read(self.tensor, indices, self.dtype, self.position)
+
+
+@dataclass(frozen=True)
+class Cast(Expr):
+    """Round to any storage type, then widen again."""
+
+    value: Expr
+    to: str
+
+    @property
+    def dtype(self) -> str:  # type: ignore[override]
+        return widened(self.to)
+
+    def children(self) -> tuple[Expr, ...]:
+        return (self.value,)
+
+    def with_children(self, children: tuple[Expr, ...]) -> Expr:
+        return Cast(children[0], self.to)
+
+
+@dataclass(frozen=True)
+class Op(Expr):
+    """An operation on operands of one type (but for the condition of `where`)."""
+
+    name: str
+    args: tuple[Expr, ...]
+    dtype: str
+
+    def children(self) -> tuple[Expr, ...]:
+        return self.args
+
+    def with_children(self, children: tuple[Expr, ...]) -> Expr:
+        return Op(self.name, children, self.dtype)
+
+
+@dataclass(frozen=True)
+class Reduce(Expr):
+    """A reduction or a composite. It binds its axes, except that softmax's one axis is also free outside it."""
+
+    name: str
+    axes: tuple[Axis, ...]
+    body: Expr
+
+    @property
+    def dtype(self) -> str:  # type: ignore[override]
+        return self.body.dtype
+
+    def children(self) -> tuple[Expr, ...]:
+        return (self.body,)
+
+    def with_children(self, children: tuple[Expr, ...]) -> Expr:
+        return replace(self, body=children[0])
+
+    def substitute(self, values: Mapping[str, Index | int]) -> Expr:
+        """Its own axes are left alone; the caller keeps their names out of the new values."""
+        outer = {name: value for name, value in values.items() if all(axis.name != name for axis in self.axes)}
+        axes = tuple(Axis(axis.name, axis.extent.substitute(outer)) for axis in self.axes)
+        return Reduce(self.name, axes, self.body.substitute(outer))
+
+    def variables(self) -> frozenset[str]:
+        own = {axis.name for axis in self.axes}
+        inner = self.body.variables().union(*(axis.extent.names for axis in self.axes))
+        return inner | own if self.name == "softmax" else inner - own
+
+
+def rewrite_data(index: Index, rule: Callable[[Expr], Expr]) -> Index:
+    """Rewrite the expressions that an index reads from data."""
+
+    def replaced(atom: ix.Atom) -> Index | None:
+        if atom.kind == "data":
+            return as_index(atom.payload.rewrite(rule))
+        if "~data(" not in atom.key:
+            return None
+        args = [None if arg is None else rewrite_data(arg, rule) for arg in atom.args]
+        return ix.var(atom.name, *args) if atom.kind == "var" else ix.apply(atom.kind, *args)  # type: ignore[arg-type]
+
+    return index.rebuild(replaced)
+
+
+def as_index(value: Expr) -> Index:
+    """An integer expression as an index."""
+    match value:
+        case IndexValue(index):
+            return index
+        case Const(number):
+            return ix.const(int(number))
+        case Op("add" | "sub" as name, (a, b)):
+            return as_index(a) + as_index(b) * (1 if name == "add" else -1)
+        case Op("mul", (a, b)):
+            return as_index(a) * as_index(b)
+        case Op("neg", (a,)):
+            return -as_index(a)
+    return ix.data(value)
+
+
+def op(name: str, *args: Expr) -> Expr:
+    """An operation, with its type worked out."""
+    return Op(name, args, "bool" if name in COMPARISONS or name in LOGIC else args[-1].dtype)
+
+
+def convert(value: Expr, dtype: str) -> Expr:
+    return value if value.dtype == dtype else Cast(value, dtype)
+
+
+def identity(reduction: str, dtype: str) -> Const:
+    """The value that a reduction starts from."""
+    if reduction == "sum":
+        return Const(0 if dtype == "i64" else 0.0, dtype)
+    if dtype == "bool":
+        return Const(reduction == "min", dtype)
+    if dtype == "i64":
+        return Const(2**63 - 1 if reduction == "min" else -(2**63), dtype)
+    return Const(math.inf if reduction == "min" else -math.inf, dtype)
+
+
+def all_nonnegative(guards: tuple[Index, ...] | list[Index]) -> Expr:
+    """The condition that every guard is >= 0."""
+    tests = [op("ge", IndexValue(guard), IndexValue(ix.const(0))) for guard in guards]
+    condition = tests[0] if tests else Const(True, "bool")
+    for test in tests[1:]:
+        condition = op("and", condition, test)
+    return condition
+
+
+def as_guards(condition: Expr, holds: bool = True) -> tuple[list[Index], bool]:
+    """Indices that are all >= 0 wherever the condition equals `holds`, and whether the converse is true too."""
+    match condition:
+        case Const(value):
+            return ([] if bool(value) == holds else [ix.const(-1)]), True
+        case Op("not", (inner,)):
+            return as_guards(inner, not holds)
+        case Op("and" | "or" as name, (a, b)) if (name == "and") == holds:
+            (left, left_exact), (right, right_exact) = as_guards(a, holds), as_guards(b, holds)
+            return left + right, left_exact and right_exact
+        case Op(name, (a, b)) if name in COMPARISONS and a.dtype == "i64":
+            gap = as_index(a) - as_index(b)
+            if not holds:
+                name = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "eq": "ne", "ne": "eq"}[name]
+            if name != "ne":
+                return {"lt": [-gap - 1], "le": [-gap], "gt": [gap - 1], "ge": [gap], "eq": [gap, -gap]}[name], True
+    return [], False
+
+
+_BINDING = {
+    **{"or": 1, "and": 2, "not": 3, **dict.fromkeys(COMPARISONS, 4), "add": 5, "sub": 5},
+    **{"mul": 6, "div": 6, "floordiv": 6, "mod": 6, "neg": 7, "pow": 8},
+}
+
+
+def _text(node: Expr, outer: int) -> str:
+    own = 9
+    match node:
+        case Const(value):
+            text = str(value).lower()
+            own = 7 if text.startswith("-") else 9
+        case Scalar(name):
+            text = name
+        case IndexValue(index):
+            text, own = str(index), 9 if index.is_simple else 5
+        case Read(tensor, subscripts):
+            text = f"{tensor}[{', '.join(map(str, subscripts))}]" if subscripts else tensor
+        case Cast(value, to):
+            if value.dtype == "i64" and to in ("f32", "f64"):
+                return _text(value, outer)
+            text = f"{to}({value})"
+        case Reduce(name, axes, body):
+            names = ", ".join(f"{axis.name} < {axis.extent}" for axis in axes)
+            text = f"{name}({names if len(axes) == 1 else f'({names})'}, {body})"
+        case Op("neg" | "not" as name, (a,)):
+            own = _BINDING[name]
+            text = ("-" if name == "neg" else "not ") + _text(a, own)
+        case Op(name, (a, b)) if name in _BINDING:
+            own = _BINDING[name]
+            sign = ARITHMETIC.get(name) or COMPARISONS.get(name, name)
+            text = f"{_text(a, own + (name == 'pow' or name in COMPARISONS))} {sign} {_text(b, own + 1)}"
+        case Op(name, args):
+            text = f"{name}({', '.join(map(str, args))})"
+        case _:
+            text = repr(node)
+    return f"({text})" if own < outer else text

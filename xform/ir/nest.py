@@ -1,0 +1,179 @@
+"""The loop nest: launches, loops, and assignments over boxes, with every bound worked out.
+
+This is what NumPy runs, what `show` prints and what lowering starts from. It is imperative: assignments run in
+order, and each one happens for its whole box at once. Every subscript counts from its own buffer's corner, so a
+tile that is written and read over the same box appears as plain `T[i, j]` on both sides; only such a tile can
+live in registers. Names of buffers and of loop variables are unique in a nest.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+from xform.errors import Position
+from xform.ir import index as ix
+from xform.ir.expr import Axis, Expr, Read
+from xform.ir.index import Index
+from xform.ir.kernel import Kernel
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """Storage. One that a loop declares is private to an iteration, and its shape depends on sizes alone."""
+
+    name: str
+    dtype: str
+    shape: tuple[Index, ...]
+    space: str = "any"  # global; shared or registers where a step asks for it; any leaves it to lowering
+    fill: float | int | None = None  # of a global buffer: what it holds before the first launch
+    position: Position | None = field(default=None, compare=False)  # the step that chose its space
+
+
+@dataclass(frozen=True)
+class MatrixUse:
+    """Marks a sum of `first * second` for the matrix unit. Both factors are exact in `dtype`, or cast to it."""
+
+    dtype: str  # f16 or bf16
+    warps: tuple[int, int] | None = None
+    instruction: str | None = None  # the name of a row in the target's table
+    position: Position | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
+class Assign:
+    """target = value, or target = combine(target, value), at every point of the box where all guards are >= 0.
+
+    The value holds no `Reduce`, and is rounded to the target's type. With `combine`, the axes that the target's
+    subscripts lack are reduced; the other axes name distinct elements, unless the assignment is atomic. A point
+    outside the target is dropped. Where a guard fails, nothing is combined and no global buffer is written,
+    but a plain assignment may leave anything in a private buffer. The value reads the target at most at the
+    element being written. Axes of extent 1 are kept.
+    """
+
+    name: str  # the statement or part that it comes from
+    axes: tuple[Axis, ...]
+    target: Read
+    value: Expr
+    guards: tuple[Index, ...] = ()
+    combine: str | None = None  # sum, max, min, or peak: a maximum that may ignore NaN
+    atomic: str | None = None  # block: reduce first, then one atomic an element of the target; each: one a point
+    matrix: MatrixUse | None = None
+    vector: int | None = None  # the most adjacent elements that a thread takes
+
+    @property
+    def reduced(self) -> tuple[Axis, ...]:
+        kept = self.target.variables()
+        return tuple(axis for axis in self.axes if axis.name not in kept) if self.combine else ()
+
+    def substitute(self, values: Mapping[str, Index | int]) -> Assign:
+        target = self.target.substitute(values)
+        assert isinstance(target, Read)
+        return replace(
+            self,
+            axes=tuple(Axis(axis.name, axis.extent.substitute(values)) for axis in self.axes),
+            target=target,
+            value=self.value.substitute(values),
+            guards=tuple(guard.substitute(values) for guard in self.guards),
+        )
+
+
+@dataclass(frozen=True)
+class ModuloRequest:
+    """A script's changes to the target's table, by resource: global, shared, matrix, valu, shuffle."""
+
+    units: tuple[tuple[str, int], ...] = ()
+    delays: tuple[tuple[str, int], ...] = ()
+    position: Position | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
+class OrderRequest:
+    """What `insert-sched-barrier` asks of AMD's instruction scheduler."""
+
+    policy: str  # default, ck-v3, modulo, iglp0, iglp1, fence or pattern
+    mask: tuple[str, ...] = ()  # fence: the classes that may cross
+    pattern: tuple[tuple[str, int], ...] = ()  # pattern: (class, count), repeated to cover the loop
+    position: Position | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
+class LoopMarks:
+    depth: int = 1  # copies that stand directly in the loop run up to depth - 1 iterations ahead
+    modulo: ModuloRequest | None = None
+    order: OrderRequest | None = None
+    unroll: int | None = None  # 0 unrolls it whole
+    ping_pong: bool = False  # consumer warpgroups take turns on the matrix unit
+    cluster: int = 1  # of a loop on blocks: this many neighbours share their common copies
+    reverse: bool = False  # of a loop on blocks: the last iteration starts first
+    position: Position | None = field(default=None, compare=False)  # the latest step that marked it
+
+
+@dataclass(frozen=True)
+class For:
+    """Runs `name` from start to stop - 1, and not at all if stop <= start."""
+
+    name: str  # as scripts spell it, such as C.k; also the name of its variable
+    start: Index
+    stop: Index
+    body: tuple[Node, ...]
+    buffers: tuple[Buffer, ...] = ()
+    marks: LoopMarks = LoopMarks()
+
+    @property
+    def var(self) -> Index:
+        return ix.var(self.name, self.start, self.stop - 1)
+
+
+Node = For | Assign
+
+
+@dataclass(frozen=True)
+class LaunchMarks:
+    threads: int | None = None  # where no contraction's warps decide it
+    persistent: bool = False
+    group: int | None = None  # blocks run down this many of the last but one grid loop before the last advances
+    roles: bool = False  # one warpgroup issues the copies and the others compute
+    position: Position | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
+class GridLoop:
+    """A loop spread over blocks. Its extent depends on sizes alone."""
+
+    name: str
+    extent: Index
+    marks: LoopMarks = LoopMarks()
+
+    @property
+    def var(self) -> Index:
+        return ix.counter(self.name, self.extent)
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Independent blocks. None reads a global buffer that the same launch writes."""
+
+    name: str
+    grid: tuple[GridLoop, ...]  # outermost first
+    body: tuple[Node, ...]
+    buffers: tuple[Buffer, ...] = ()  # private to a block
+    marks: LaunchMarks = LaunchMarks()
+
+
+@dataclass(frozen=True)
+class Nest:
+    kernel: Kernel
+    buffers: tuple[Buffer, ...]  # every global one: inputs, outputs and scratch
+    launches: tuple[Launch, ...]
+
+
+def walk(nodes: Iterable[Node]) -> Iterator[Node]:
+    for node in nodes:
+        yield node
+        if isinstance(node, For):
+            yield from walk(node.body)
+
+
+def assigns(nodes: Iterable[Node]) -> Iterator[Assign]:
+    return (node for node in walk(nodes) if isinstance(node, Assign))

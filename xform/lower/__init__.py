@@ -1,0 +1,1 @@
+"""Passes from the loop nest to a launch plan."""

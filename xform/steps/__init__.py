@@ -1,0 +1,1 @@
+"""Schedule steps, their interpreter, and `auto`."""

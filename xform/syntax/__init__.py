@@ -1,0 +1,1 @@
+"""Text to checked kernels, schedules and tests."""

@@ -1,0 +1,52 @@
+"""Schedules and tests as a script states them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from xform.errors import Position
+from xform.ir.index import Index
+
+
+@dataclass(frozen=True)
+class Name:
+    """A bare word in a step, such as C, C.k.2, O:max or ck-v3."""
+
+    text: str
+    position: Position | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """choose(a, b, ...): the first is taken unless the script is being tuned."""
+
+    values: tuple[Value, ...]
+    position: Position | None = field(default=None, compare=False)
+
+
+# A str is a quoted string; an Index is a bracketed expression of sizes. `(mfma 2, ds_read 1)` is a tuple of pairs.
+Value = int | float | bool | str | Name | Index | Choice | tuple["Value", ...]
+
+
+@dataclass(frozen=True)
+class Option:
+    key: str
+    value: Value
+    position: Position | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
+class StepCall:
+    name: str
+    operands: tuple[Name, ...] = ()
+    options: tuple[Option, ...] = ()
+    position: Position | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    name: str
+    kernel: str
+    targets: tuple[str, ...]
+    steps: tuple[StepCall, ...]
+    position: Position | None = field(default=None, compare=False)
