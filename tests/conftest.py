@@ -1,0 +1,20 @@
+import os
+import shutil
+import tempfile
+
+import pytest
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a GPU and CuPy")
+    if "XFORM_CACHE" not in os.environ:  # parallel workers and subprocesses inherit the folder
+        folder = os.environ["XFORM_CACHE"] = tempfile.mkdtemp(prefix="xform-tests-")
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        from xform.backends.device import why_no_gpu
+
+        if reason := why_no_gpu():
+            pytest.skip(reason)

@@ -1,0 +1,74 @@
+"""Compiled files, kept on disk between runs."""
+
+import atexit
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+import warnings
+from collections.abc import Callable, Sequence
+from functools import cache
+from pathlib import Path
+
+import platformdirs
+
+from xform.errors import XformError
+
+_DIGITS = 32
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XFORM_CACHE") or platformdirs.user_cache_path("xform")).expanduser().absolute()
+
+
+def cached_file(key_parts: Sequence[str], suffix: str, build: Callable[[Path], None]) -> Path:
+    """The file that `build(path)` writes, built only if the cache lacks it. `build` may use the path's folder freely.
+
+    A file is named by the digest of its own bytes and renamed into place whole. So writers need no lock, a damaged
+    file is recognised, and a path that was handed out never comes to hold something else.
+    """
+    key = _digest(json.dumps([*key_parts, suffix]).encode())
+    folder = cache_folder()
+    if found := _intact(folder / key, suffix):
+        return found
+    try:
+        (folder / key).mkdir(parents=True, exist_ok=True)
+        workshop = tempfile.TemporaryDirectory(dir=folder / key, prefix="building-")
+    except OSError as error:
+        folder = _stand_in(folder, error.strerror)
+        if found := _intact(folder / key, suffix):
+            return found
+        (folder / key).mkdir(exist_ok=True)
+        workshop = tempfile.TemporaryDirectory(dir=folder / key, prefix="building-")
+    with workshop:
+        built = Path(workshop.name, "built" + suffix)
+        try:
+            build(built)
+            return built.replace(folder / key / (_digest(built.read_bytes()) + suffix))
+        except OSError as error:
+            raise XformError(f"cannot build a file in the cache {folder} (XFORM_CACHE moves it): {error}") from None
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:_DIGITS]
+
+
+def _intact(entry: Path, suffix: str) -> Path | None:
+    try:
+        files = (path for path in sorted(entry.iterdir()) if path.is_file())
+        return next((path for path in files if path.name == _digest(path.read_bytes()) + suffix), None)
+    except OSError:
+        return None
+
+
+@cache
+def _stand_in(folder: Path, reason: str | None) -> Path:
+    """A folder that lasts as long as this process."""
+    warnings.warn(
+        f"cannot write to the cache {folder} ({reason}), so compiled files will not be kept; XFORM_CACHE moves it",
+        stacklevel=1,
+    )
+    temporary = tempfile.mkdtemp(prefix="xform-")
+    atexit.register(shutil.rmtree, temporary, ignore_errors=True)
+    return Path(temporary)
