@@ -1,0 +1,116 @@
+"""The language's element types and operations on NumPy arrays. Callers silence NumPy's floating-point warnings."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from xform.errors import XformError
+from xform.ir.dtypes import BYTES, FLOATS, INTEGERS, NUMPY_NAMES, widened
+
+NUMPY_TYPES = {name: np.dtype(ml_dtypes.bfloat16 if name == "bf16" else spelt) for name, spelt in NUMPY_NAMES.items()}
+
+
+def poison(dtype: str) -> float | int:
+    """What memory holds before it is written: a value that shows in any result that depends on it."""
+    return math.nan if dtype in FLOATS else -0x5A5A5A5A if dtype in INTEGERS else True
+
+
+def filled(name: str, shape: tuple[int, ...], dtype: str, value: float | int | None = None) -> np.ndarray:
+    """A new array, poisoned unless a value is given."""
+    try:
+        return np.full(shape, rounded(poison(dtype) if value is None else value, dtype))
+    except (MemoryError, ValueError):
+        raise out_of_memory(name, shape, dtype) from None
+
+
+def out_of_memory(name: str, shape: tuple[int, ...], dtype: str) -> XformError:
+    gibibytes = math.prod(shape) * BYTES[dtype] / 2**30
+    return XformError(f"not enough memory for {name}: {dtype}{list(shape)} takes {gibibytes:,.1f} GiB")
+
+
+def widen(value: Any, dtype: str) -> np.ndarray:
+    """A stored value in its arithmetic type."""
+    return np.asarray(value, NUMPY_TYPES[widened(dtype)])
+
+
+def rounded(value: Any, dtype: str) -> np.ndarray:
+    """The value in a storage type, with one rounding. Integers truncate and saturate, and NaN gives 0."""
+    value, stored = np.asarray(value), NUMPY_TYPES[dtype]
+    if value.dtype == stored:
+        return value
+    if dtype in INTEGERS and value.dtype.kind != "b":
+        limits = np.iinfo(stored)
+        too_high, too_low = value >= limits.max, value <= limits.min
+        inside = np.where(too_high | too_low | (value != value), 0, value).astype(stored)
+        return np.where(too_high, limits.max, np.where(too_low, limits.min, inside))
+    if dtype == "bf16" and value.itemsize == 8:
+        return _rounded_to_odd(value.astype(np.float64)).astype(stored)
+    return value.astype(stored)
+
+
+def _rounded_to_odd(value: np.ndarray) -> np.ndarray:
+    """To f32 in a way that a second rounding cannot spoil; ml_dtypes would round to nearest twice."""
+    near = value.astype(np.float32)
+    other = np.nextafter(near, np.where(value > near, np.inf, -np.inf).astype(np.float32))
+    return np.where((near != value) & (near.view(np.uint32) & 1 == 0), other, near)
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    if base.dtype.kind == "f":
+        return np.power(base, exponent)
+    # A negative power of an integer is truncated, which leaves only those of 1 and -1.
+    return np.where(
+        (exponent < 0) & (np.abs(base) != 1), 0, np.power(base, np.where(exponent < 0, exponent & 1, exponent))
+    )
+
+
+def _each(function: Callable[[float], float]) -> Callable[[Any], Any]:
+    return lambda x: np.fromiter(map(function, x.ravel().tolist()), np.float64, x.size).reshape(x.shape)
+
+
+def _sigmoid(x: Any) -> Any:
+    return 1 / (1 + np.exp(-x.astype(np.float64)))
+
+
+OPERATIONS: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "floordiv": np.floor_divide,
+    "mod": np.mod,
+    "pow": _power,
+    "neg": np.negative,
+    "lt": np.less,
+    "le": np.less_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "and": np.logical_and,
+    "or": np.logical_or,
+    "not": np.logical_not,
+    "maximum": np.maximum,
+    "minimum": np.minimum,
+    "where": np.where,
+    "exp": np.exp,
+    "exp2": np.exp2,
+    "log": np.log,
+    "sqrt": np.sqrt,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "tanh": np.tanh,
+    "erf": _each(math.erf),
+    "sin": np.sin,
+    "cos": np.cos,
+    "abs": np.abs,
+    "floor": np.floor,
+    "round": np.round,
+    "sigmoid": _sigmoid,
+    "relu": lambda x: np.maximum(x, 0),
+    # Written so that neither cancels for very negative x.
+    "gelu": lambda x: x * (_each(math.erfc)(x / -np.sqrt(2.0)) / 2),
+    "gelu_tanh": lambda x: x * _sigmoid(np.sqrt(8 / np.pi) * x * (1 + np.float64(0.044715) * x * x)),
+}
