@@ -38,6 +38,20 @@ class Definition:
 
 
 @dataclass(frozen=True)
+class Requirement:
+    """What must hold of the sizes at a call. It holds trivially where one of its axes is empty.
+
+    `kind` is equal (a == b), nonnegative (a >= 0), nonzero (a != 0) or within (0 <= a < b).
+    """
+
+    kind: str
+    values: tuple[Index, ...]
+    fault: str  # the start of the message when it fails
+    position: Position
+    axes: tuple[Axis, ...] = ()
+
+
+@dataclass(frozen=True)
 class Kernel:
     name: str
     parameters: tuple[Parameter, ...]
@@ -46,6 +60,9 @@ class Kernel:
     tensors: tuple[Tensor, ...]  # inputs, intermediates and outputs
     definitions: tuple[Definition, ...]
     position: Position | None = field(default=None, compare=False)
+    requirements: tuple[Requirement, ...] = field(
+        default=(), compare=False, repr=False
+    )  # each may rely on those before
 
     def tensor(self, name: str) -> Tensor:
         return next(tensor for tensor in self.tensors if tensor.name == name)

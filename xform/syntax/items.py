@@ -50,3 +50,19 @@ class Schedule:
     targets: tuple[str, ...]
     steps: tuple[StepCall, ...]
     position: Position | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
+class KernelTest:
+    """A `test` item. Its paths are as written, relative to the script's folder."""
+
+    kernel: str
+    sizes: dict[str, int] = field(default_factory=dict)
+    scalars: dict[str, int | float | bool] = field(default_factory=dict)
+    reference: str | None = None
+    inputs: str | None = None
+    expect: str | None = None
+    rtol: float | None = None
+    atol: float | None = None
+    seed: int | None = None
+    position: Position | None = field(default=None, compare=False)

@@ -1,0 +1,9 @@
+"""Finds the folders that ship with xform."""
+
+from pathlib import Path
+
+
+def folder(name: str) -> Path:
+    """`grammar` or `scripts`: inside the package when installed from a wheel, beside it in a checkout."""
+    package = Path(__file__).resolve().parent
+    return package / name if (package / name).is_dir() else package.parent / name

@@ -1,0 +1,108 @@
+"""What each operation means, on NumPy arrays of f64, i64 and bool.
+
+Only the reference evaluates kernels with this, so that it stays an independent check on every back end.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from xform.ir.dtypes import INTEGERS, NUMPY_NAMES
+from xform.ir.index import Atom, Index
+
+Array = Any
+Dims = tuple[int, ...]
+WIDE = {"f32": np.float64, "f64": np.float64, "i64": np.int64, "bool": np.bool_}
+
+
+def _power(base: Array, exponent: Array) -> Array:
+    if base.dtype.kind == "f":
+        return np.power(base, exponent)
+    truncated = np.where(np.abs(base) == 1, np.power(base, exponent & 1), 0)
+    return np.where(exponent < 0, truncated, np.power(base, np.maximum(exponent, 0)))
+
+
+_erf, _erfc = (np.vectorize(function, otypes=[np.float64]) for function in (math.erf, math.erfc))
+
+OPERATIONS: dict[str, Callable[..., Array]] = {
+    **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "neg": np.negative},
+    **{"floordiv": np.floor_divide, "mod": np.mod, "pow": _power},
+    **{"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal},
+    **{"eq": np.equal, "ne": np.not_equal, "and": np.logical_and, "or": np.logical_or, "not": np.logical_not},
+    **{name: getattr(np, name) for name in ("exp", "exp2", "log", "sqrt", "tanh", "sin", "cos", "abs", "floor")},
+    **{"maximum": np.maximum, "minimum": np.minimum, "where": np.where, "round": np.rint, "erf": _erf},
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "relu": lambda x: np.maximum(x, 0),
+    "gelu": lambda x: x / 2 * _erfc(-x / math.sqrt(2)),
+    "gelu_tanh": lambda x: x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
+}
+
+
+def rounded(values: Array, dtype: str) -> Array:
+    """Round once to a storage type, then widen again."""
+    if dtype == "bool":
+        return values != 0
+    if dtype in INTEGERS:
+        bounds = np.iinfo(NUMPY_NAMES[dtype])
+        if values.dtype.kind != "f":
+            return np.clip(values.astype(np.int64), bounds.min, bounds.max)
+        inside = np.where(np.abs(values) < -float(bounds.min), values, 0).astype(np.int64)
+        return np.where(values >= -float(bounds.min), bounds.max, np.where(values <= bounds.min, bounds.min, inside))
+    if dtype == "bf16":  # ml_dtypes would round twice, through f32
+        values = values.astype(np.float64)
+        unit = np.maximum(np.frexp(values)[1], -125) - 8
+        values, dtype = np.ldexp(np.rint(np.ldexp(values, -unit)), unit), "f32"
+    return values.astype(NUMPY_NAMES[dtype]).astype(np.float64)
+
+
+def reduced(name: str, pieces: Callable[[], Iterator[Array]], dims: Dims, count: int) -> Array:
+    """A reduction over `dims`, which hold `count` elements in all. `pieces()` gives them a part at a time."""
+
+    def total(change: Callable[[Array], Array] = lambda piece: piece) -> Array:
+        return sum(change(piece).sum(dims, keepdims=True) for piece in pieces())
+
+    if name in ("max", "min"):
+        pick = np.maximum if name == "max" else np.minimum
+        return reduce(pick, (pick.reduce(piece, dims, keepdims=True) for piece in pieces()))
+    if name == "logsumexp":
+        return reduce(np.logaddexp, (_logsumexp(piece, dims) for piece in pieces()))
+    if name == "sum":
+        return total()
+    mean = total() / np.float64(count)
+    return mean if name == "mean" else total(lambda piece: (piece - mean) ** 2) / np.float64(count)
+
+
+def normalised(values: Array, dims: Dims) -> Array:
+    """Softmax. A row that is all -inf gives zeros."""
+    weights = np.exp(values - _shift(values, dims))
+    total = weights.sum(dims, keepdims=True)
+    return weights / np.where(total == 0, 1, np.where(np.isinf(total), np.nan, total))
+
+
+def _logsumexp(values: Array, dims: Dims) -> Array:
+    shift = _shift(values, dims)
+    return shift + np.log(np.exp(values - shift).sum(dims, keepdims=True))
+
+
+def _shift(values: Array, dims: Dims) -> Array:
+    peak = values.max(dims, keepdims=True, initial=-np.inf)
+    return np.where(np.isinf(peak), 0, peak)
+
+
+def index_array(index: Index, values: Mapping[str, Array], load: Callable[[Any], Array] = np.asarray) -> Array:
+    """An index at many points. `load` evaluates the expressions that it reads from data."""
+
+    def factor(atom: Atom) -> Array:
+        if atom.kind in ("var", "data"):
+            return values[atom.name] if atom.kind == "var" else load(atom.payload)
+        a, b = (index_array(arg, values, load) for arg in atom.args)
+        if atom.kind in ("min", "max"):
+            return np.minimum(a, b) if atom.kind == "min" else np.maximum(a, b)
+        divisor = b + (b == 0)
+        return (a // divisor if atom.kind == "div" else a % divisor) * (b != 0)
+
+    return sum(math.prod(map(factor, monomial), start=coefficient) for monomial, coefficient in index.terms)

@@ -1,0 +1,124 @@
+"""Checks a kernel: its signature, then its statements in order."""
+
+from xform.errors import suggest
+from xform.ir import index as ix
+from xform.ir.dtypes import BYTES, NUMPY_NAMES
+from xform.ir.kernel import Definition, Kernel, Parameter, Tensor
+from xform.syntax import limits
+from xform.syntax.expressions import StatementChecker
+from xform.syntax.scope import Scope
+from xform.syntax.shapes import ShapeChecker, Shaped, shape_form
+from xform.syntax.tree import Node
+
+
+def check_kernel(node: Node) -> Kernel:
+    name = node.words[1].text
+    inputs, outputs, statements = (child.children for child in node.children)
+    if len(statements) > limits.STATEMENTS:
+        raise statements[limits.STATEMENTS].error(f"{name} has more statements than the limit of {limits.STATEMENTS}")
+    if not outputs:
+        raise node.children[1].error(f"{name} needs at least one output")
+    scope = Scope(assigned={statement.children[0].word for statement in statements})
+    parameters = _signature(scope, inputs, outputs)
+    for statement in statements:
+        _define(scope, *statement.children)
+    for output in outputs:
+        if output.word not in scope.definitions:
+            raise output.error(
+                f"the output {output.word} is never defined; defined: {', '.join(scope.definitions) or 'nothing'}"
+            )
+    return Kernel(
+        name,
+        parameters,
+        tuple(scope.outputs),
+        tuple(scope.sizes),
+        tuple(scope.tensors.values()),
+        tuple(scope.definitions.values()),
+        node.position,
+        tuple(scope.requirements.values()),
+    )
+
+
+def _signature(scope: Scope, inputs: list[Node], outputs: list[Node]) -> tuple[Parameter, ...]:
+    seen: set[str] = set()
+    for node in inputs + outputs:
+        if node.word in seen:
+            raise node.error(f"{node.word} is declared twice")
+        seen.add(node.word)
+    for node in inputs:
+        alone = [entry.bare.word for entry in node.children[0].children if entry.bare.kind == "name"]
+        scope.sizes |= {size: ix.size(size) for size in ([node.word] if _is_size(node) else alone)}
+    parameters = []
+    for node in inputs:
+        if _is_size(node):
+            parameters.append(Parameter(node.word, "size", "i64", (), node.position))
+            continue
+        tensor = _declared(scope, node)
+        if node.children[0].kind == "read":
+            scope.tensors[tensor.name] = tensor
+        else:
+            scope.scalars[tensor.name] = tensor.dtype
+        kind = "tensor" if tensor.name in scope.tensors else "scalar"
+        parameters.append(Parameter(tensor.name, kind, tensor.dtype, tensor.shape, node.position))
+    for node in outputs:
+        scope.outputs[node.word] = _declared(scope, node)
+    return tuple(parameters)
+
+
+def _is_size(parameter: Node) -> bool:
+    return parameter.children[0].kind == "name" and parameter.children[0].word == "size"
+
+
+def _declared(scope: Scope, node: Node) -> Tensor:
+    written = node.children[0]
+    if written.word == "size":
+        raise written.error("only an input with no brackets can be a size")
+    if written.word not in BYTES:
+        meant = next((short for short, long in NUMPY_NAMES.items() if long == written.word), written.word)
+        raise written.error(f"unknown type '{written.word}'; {suggest(meant, [*BYTES, 'size'])}")
+    scope.check_rank(node.word, len(written.children), node)
+    _check_distinct_from_sizes(scope, node, len(written.children))
+    shape = tuple(scope.size_expression(entry) for entry in written.children)
+    for axis, (extent, entry) in enumerate(zip(shape, written.children, strict=True)):
+        scope.require("nonnegative", (extent,), f"axis {axis} of {node.word} must not be negative", entry)
+    return Tensor(node.word, written.word, shape)
+
+
+def _check_distinct_from_sizes(scope: Scope, node: Node, rank: int) -> None:
+    """A tensor's subscripts tell it from a size of the same name, but a scalar has none."""
+    if not rank and node.word in scope.sizes:
+        raise node.error(
+            f"{node.word} is both a scalar and a size; rename one, or pass the size as '{node.word}: size'"
+        )
+
+
+def _define(scope: Scope, left: Node, body: Node) -> None:
+    name, body = left.word, body.bare
+    if name in scope.definitions:
+        first = scope.definitions[name].position
+        raise left.error(f"{name} is already defined on line {first and first.line}; each tensor is defined once")
+    if name in scope.tensors or name in scope.scalars:
+        raise left.error(f"{name} is an input, and a kernel cannot change its inputs")
+    form = None if left.children else shape_form(scope, body)
+    axes, value, dtype = ShapeChecker(scope, name, body).check(form) if form else _index_statement(scope, left, body)
+    _check_distinct_from_sizes(scope, left, len(axes))
+    scope.tensors[name] = scope.outputs.get(name) or Tensor(name, dtype, tuple(axis.extent for axis in axes))
+    scope.definitions[name] = Definition(name, axes, value, form or "index", left.position)
+
+
+def _index_statement(scope: Scope, left: Node, body: Node) -> Shaped:
+    name = left.word
+    scope.check_rank(name, len(left.children), left)
+    checker = StatementChecker(scope, body)
+    binders = checker.binders(left.children)
+    indices = {own.word for own, _ in binders} - scope.sizes.keys()
+    for axis, (own, written) in enumerate(binders):
+        if written is not None:
+            extent = scope.size_expression(written, indices)
+            scope.require("nonnegative", (extent,), f"the range of {own.word} must not be negative", written)
+            extent = scope.require_declared_shape(name, axis, extent, written)
+        else:
+            extent = scope.outputs[name].shape[axis] if name in scope.outputs else checker.inferred_extent(own, body)
+        checker.bind(own, extent)
+    value = checker.check(body)
+    return checker.axes, value, value.dtype

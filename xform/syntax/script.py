@@ -1,0 +1,216 @@
+"""A whole script: its items, and those of the files that it uses."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from xform.errors import Position, XformError, suggest
+from xform.ir.dtypes import FLOATS
+from xform.ir.kernel import Kernel
+from xform.syntax import limits
+from xform.syntax.integers import literal, size_expression
+from xform.syntax.items import KernelTest, Schedule, StepCall
+from xform.syntax.kernels import check_kernel
+from xform.syntax.schedules import Sequence, StepReader, read_sequence
+from xform.syntax.tokens import Source
+from xform.syntax.tree import Node, parse_tree
+from xform.targets import target_named
+
+_Key, _Item = TypeVar("_Key"), TypeVar("_Item")
+_TEST_OPTIONS = {"reference": str, "inputs": str, "expect": str, "rtol": float, "atol": float, "seed": int}
+
+
+@dataclass(frozen=True)
+class ScriptFile:
+    """Its own kernels, schedules and sequences come before those of the files that it uses, whose tests are left out."""
+
+    file: str
+    folder: Path
+    text: str
+    kernels: dict[str, Kernel]
+    schedules: tuple[Schedule, ...]
+    tests: tuple[KernelTest, ...]
+    sequences: dict[str, Sequence]
+    items: tuple[Node, ...] = field(repr=False)  # its own, with their spans in `text`
+
+    def schedules_for(self, kernel: str) -> tuple[Schedule, ...]:
+        return tuple(schedule for schedule in self.schedules if schedule.kernel == kernel)
+
+    def default_schedule(self, kernel: str, target: str) -> Schedule | None:
+        """None means `auto`."""
+        own = self.schedules_for(kernel)
+        listing = [schedule for schedule in own if target in schedule.targets]
+        older = [schedule for schedule in own if target == "sm_90" and "sm_80" in schedule.targets]
+        return next(iter(listing + older + [schedule for schedule in own if not schedule.targets]), None)
+
+
+def parse(text: str, file: str = "<string>", folder: str | os.PathLike[str] | None = None) -> ScriptFile:
+    """Parse and check a script. Its paths are relative to `folder`, by default the current one."""
+    if not isinstance(text, str):
+        raise XformError(f"a script must be text, not {type(text).__name__}")
+    return _Loader().script(Source(text, file), Path(folder or "").absolute())
+
+
+def load(path: str | os.PathLike[str]) -> ScriptFile:
+    return _Loader().file(Path(path), None)
+
+
+def parse_steps(text: str, script: ScriptFile | None, kernel: Kernel) -> tuple[StepCall, ...]:
+    """Steps, one a line, which may call the script's sequences."""
+    return StepReader(script.sequences if script else {}).steps(parse_tree(Source(text, "<step>"), "lines"), kernel)
+
+
+def parse_step(text: str, kernel: Kernel) -> StepCall:
+    steps = parse_steps(text, None, kernel)
+    if len(steps) != 1:
+        raise XformError(f"expected one step, but found {len(steps)}", steps[1].position if steps else None)
+    return steps[0]
+
+
+class _Loader:
+    def __init__(self) -> None:
+        self.loaded: dict[str, ScriptFile] = {}
+        self.open: dict[str, Path] = {}  # the chain of `use` that leads here
+        self.characters = 0
+
+    def file(self, path: Path, used_at: Position | None) -> ScriptFile:
+        text = _read(path, used_at)
+        identity = os.path.realpath(path)
+        if identity in self.open:
+            raise XformError(
+                f"files cannot use each other in a cycle: {' -> '.join(map(str, [*self.open.values(), path]))}", used_at
+            )
+        if identity not in self.loaded:
+            if len(self.loaded) + len(self.open) > limits.USED_FILES:
+                raise XformError(f"the script uses more files than the limit of {limits.USED_FILES}", used_at)
+            self.open[identity] = path
+            self.loaded[identity] = self.script(Source(text, str(path)), path.parent.absolute())
+            del self.open[identity]
+        return self.loaded[identity]
+
+    def script(self, source: Source, folder: Path) -> ScriptFile:
+        self.characters += len(source.text)
+        if self.characters > limits.SCRIPT_CHARACTERS:
+            raise source.error(
+                f"the script and its used files are over the limit of {limits.SCRIPT_CHARACTERS} characters", 0
+            )
+        items = parse_tree(source, "script").children
+        kernels: dict[str, Kernel] = {}
+        sequences: dict[str, Sequence] = {}
+        schedules: dict[tuple[str, str], Schedule] = {}
+        used: dict[str, tuple[Node, ScriptFile]] = {}
+        for node in items:
+            name = node.words[1].text
+            if node.kind == "kernel":
+                _add(kernels, name, check_kernel(node), f"the kernel {name}", node)
+            elif node.kind == "sequence":
+                _add(sequences, name, read_sequence(node), f"the sequence {name}", node)
+            elif node.kind == "use" and name not in used:
+                used[name] = node, self.file(folder / name[1:-1], node.position)
+        for node, other in used.values():
+            for name, kernel in other.kernels.items():
+                _add(kernels, name, kernel, f"the kernel {name}", node)
+            for name, sequence in other.sequences.items():
+                _add(sequences, name, sequence, f"the sequence {name}", node)
+        reader = StepReader(sequences)
+        for node in items:
+            if node.kind == "schedule":
+                own = _schedule(node, kernels, reader)
+                _add(schedules, (own.kernel, own.name), own, f"the schedule {own.name} for {own.kernel}", node)
+        for _, other in used.values():
+            for schedule in other.schedules:
+                schedules.setdefault((schedule.kernel, schedule.name), schedule)
+        tests = tuple(_test(node, kernels) for node in items if node.kind == "test")
+        return ScriptFile(
+            source.file, folder, source.text, kernels, tuple(schedules.values()), tests, sequences, tuple(items)
+        )
+
+
+def _read(path: Path, used_at: Position | None) -> str:
+    try:
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            return file.read(limits.SCRIPT_CHARACTERS + 1)
+    except UnicodeDecodeError:
+        raise XformError(f"{path} is not UTF-8 text; save it with the encoding UTF-8", used_at) from None
+    except (OSError, ValueError) as error:
+        raise XformError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}", used_at) from None
+
+
+def _add(table: dict[_Key, _Item], key: _Key, item: _Item, what: str, node: Node) -> None:
+    if table.setdefault(key, item) is not item:
+        raise node.error(f"{what} is defined twice" + (": here, and through this use" if node.kind == "use" else ""))
+
+
+def _kernel(node: Node, word: int, kernels: dict[str, Kernel]) -> Kernel:
+    name = node.words[word]
+    if name.text not in kernels:
+        raise node.source.error(f"unknown kernel '{name.text}'; {suggest(name.text, kernels)}", name.start)
+    return kernels[name.text]
+
+
+def _schedule(node: Node, kernels: dict[str, Kernel], reader: StepReader) -> Schedule:
+    kernel = _kernel(node, 2, kernels)
+    targets: dict[str, Node] = {}
+    for child in node.children[0].children:
+        if targets.setdefault(target_named(child.word, child.position).name, child) is not child:
+            raise child.error(f"the target {child.word} is listed twice")
+    return Schedule(
+        node.words[1].text, kernel.name, tuple(targets), reader.steps(node.children[1], kernel), node.position
+    )
+
+
+def _test(node: Node, kernels: dict[str, Kernel]) -> KernelTest:
+    kernel = _kernel(node, 1, kernels)
+    types = {p.name: p.dtype for p in kernel.parameters if p.kind == "scalar"}
+    arguments = [entry for child in node.children if child.kind != "option" for entry in child.children]
+    values: dict[str, Any] = {}
+    for entry in arguments:
+        value = _setting(entry, values, [*kernel.sizes, *types], f"{kernel.name} has no size or scalar")
+        dtype = types.get(entry.word)
+        if dtype is None and (type(value) is not int or value < 0):
+            raise entry.error(f"the size {entry.word} must be an integer that is not negative")
+        if dtype is not None and not _fits(value, dtype):
+            raise entry.error(f"the scalar {entry.word} is {dtype}, which cannot hold {entry.children[0].text}")
+        values[entry.word] = float(value) if dtype in FLOATS else bool(value) if dtype == "bool" else value
+    options: dict[str, Any] = {}
+    for entry in (child for child in node.children if child.kind == "option"):
+        value, wanted = _setting(entry, options, list(_TEST_OPTIONS), "a test has no option"), _TEST_OPTIONS[entry.word]
+        if wanted is str and not (isinstance(value, str) and value):
+            raise entry.error(f"{entry.word} takes a path in quotes")
+        if wanted is not str and not (type(value) in (int, wanted) and value >= 0):
+            raise entry.error(
+                f"{entry.word} takes {'an integer' if wanted is int else 'a number'} that is not negative"
+            )
+        options[entry.word] = wanted(value)
+    sizes = {name: value for name, value in values.items() if name not in types}
+    scalars = {name: value for name, value in values.items() if name in types}
+    return KernelTest(kernel.name, sizes, scalars, **options, position=node.position)
+
+
+def _fits(value: object, dtype: str) -> bool:
+    if dtype in FLOATS:
+        return type(value) in (int, float)
+    if dtype == "bool":
+        return value in (0, 1)
+    return type(value) is int and -(2 ** (int(dtype[1:]) - 1)) <= value < 2 ** (int(dtype[1:]) - 1)
+
+
+def _setting(entry: Node, seen: dict[str, Any], known: list[str], unknown: str) -> Any:
+    """The value of a test's `name=value`; None if it is a bare word."""
+    if entry.kind != "option":
+        raise entry.error(f"expected name=value, but found '{entry.text}'")
+    if entry.word not in known:
+        raise entry.error(f"{unknown} '{entry.word}'; {suggest(entry.word, known)}")
+    if entry.word in seen:
+        raise entry.error(f"{entry.word} is given twice")
+    value = entry.children[0].bare
+    if value.kind in ("literal", "signed"):
+        return literal(value)
+    if value.kind == "unary" and value.word == "-" and value.children[0].kind == "literal":
+        return None if isinstance(number := literal(value.children[0]), str) else -number
+    if any(part.kind == "name" for part in value.walk()):
+        return None
+    return size_expression(value, lambda name: NotImplemented, lambda divisor, at: None).value
