@@ -17,6 +17,7 @@ from xform.ir.meaning import OPERATIONS, WIDE, Array, index_array, normalised, r
 PIECE_ELEMENTS = 1 << 21  # the largest temporary that is not split further
 KEPT_ELEMENTS = 1 << 23  # larger intermediates are computed a region at a time, as they are read
 _LONGEST_CHAIN = 5  # of such intermediates, since each is a level of recursion
+_REDUCED_AT_ONCE = 1 << 13  # a longer reduction splits its own axes, so that products keep wide blocks
 
 Box = dict[str, range]  # a value over a box has one dimension for each entry, of length 1 where it does not vary
 
@@ -63,7 +64,7 @@ class _Evaluator:
         return {axis.name: range(axis.extent.evaluate(self.sizes)) for axis in axes}
 
     def _region(self, definition: Definition, box: Box) -> Array:
-        values = np.empty(_shape(box), WIDE[definition.value.dtype])
+        values: Array = np.empty(_shape(box), WIDE[definition.value.dtype])
         if values.size:
             for piece in self._pieces([definition.value], box, list(box)):
                 place = tuple(slice(r.start - box[name].start, r.stop - box[name].start) for name, r in piece.items())
@@ -91,9 +92,10 @@ class _Evaluator:
     def _temporaries(self, node: Expr, inner: Box) -> Iterator[tuple[frozenset[str], int]]:
         """For each array that evaluation makes: the outer indices it varies with, and its length along the others."""
         varying = node.variables()
-        yield varying - inner.keys(), math.prod(len(r) for name, r in inner.items() if name in varying)
+        yield varying.difference(inner), math.prod(len(r) for name, r in inner.items() if name in varying)
         if isinstance(node, Reduce):
-            parts, inner = self._operands(node), inner | self._box(node.axes)
+            longest = None if _keeps_axes(node) else _REDUCED_AT_ONCE
+            parts, inner = self._operands(node), inner | {n: r[:longest] for n, r in self._box(node.axes).items()}
         else:
             parts = list(node.children())
         for part in parts:
@@ -179,7 +181,7 @@ class _Evaluator:
             return [node.body]
         groups: dict[frozenset[str], list[Expr]] = {}
         for factor in _factors(node.body):
-            groups.setdefault(factor.variables() - self.sizes.keys(), []).append(factor)
+            groups.setdefault(factor.variables().difference(self.sizes), []).append(factor)
         while len(groups) > 2:
             a, b = min(itertools.combinations(groups, 2), key=lambda pair: len(pair[0] | pair[1]))
             merged = groups.pop(a) + groups.pop(b)

@@ -63,13 +63,12 @@ class StepReader:
     def _expand(self, node: Node, bindings: Bindings, callers: tuple[str, ...]) -> Iterator[StepCall]:
         self._spend(node, 4)
         if node.kind == "step":
-            if node.word in self.sequences and not callers[-1:] == (node.word,) and not node.children:
-                raise node.error(f"{node.word} is a sequence; call it with parentheses: {node.word}(...)")
             yield self._step(node, bindings)
             return
         if node.word not in self.sequences:
             raise node.error(
-                f"unknown sequence '{node.word}' (a step takes no parentheses: tile C m=64); {suggest(node.word, self.sequences)}"
+                f"unknown sequence '{node.word}' (a step takes no parentheses: tile C m=64);"
+                f" {suggest(node.word, self.sequences)}"
             )
         if node.word in callers:
             raise node.error(f"a sequence cannot call itself: {' -> '.join((*callers, node.word))}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from xform.errors import Position, XformError, suggest
 from xform.ir.dtypes import FLOATS
@@ -19,13 +19,12 @@ from xform.syntax.tokens import Source
 from xform.syntax.tree import Node, parse_tree
 from xform.targets import target_named
 
-_Key, _Item = TypeVar("_Key"), TypeVar("_Item")
 _TEST_OPTIONS = {"reference": str, "inputs": str, "expect": str, "rtol": float, "atol": float, "seed": int}
 
 
 @dataclass(frozen=True)
 class ScriptFile:
-    """Its own kernels, schedules and sequences come before those of the files that it uses, whose tests are left out."""
+    """A checked script. Its own items come before those of the files that it uses, whose tests are left out."""
 
     file: str
     folder: Path
@@ -139,7 +138,7 @@ def _read(path: Path, used_at: Position | None) -> str:
         raise XformError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}", used_at) from None
 
 
-def _add(table: dict[_Key, _Item], key: _Key, item: _Item, what: str, node: Node) -> None:
+def _add(table: dict[Any, Any], key: object, item: object, what: str, node: Node) -> None:
     if table.setdefault(key, item) is not item:
         raise node.error(f"{what} is defined twice" + (": here, and through this use" if node.kind == "use" else ""))
 

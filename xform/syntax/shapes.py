@@ -132,7 +132,7 @@ class ShapeChecker:
         source = self._source(first)
         if len(pairs) != len(source.shape):
             raise self.body.error(
-                f"{source.name} has {count(len(source.shape))}, so pad takes as many (before, after) pairs, not {len(pairs)}"
+                f"{source.name} has {count(len(source.shape))}, but pad is given {len(pairs)} (before, after) pairs"
             )
         widths = []
         for pair in pairs:

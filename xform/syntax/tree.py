@@ -116,8 +116,8 @@ def _node(tree: Any, source: Source, depth: int) -> Node:
 
 def too_deep() -> str:
     return (
-        f"this expression nests deeper than the limit of {limits.EXPRESSION_DEPTH} (each operator of a chain is a level);"
-        " split it into several statements"
+        f"this expression nests deeper than the limit of {limits.EXPRESSION_DEPTH}"
+        " (each operator of a chain is a level); split it into several statements"
     )
 
 
