@@ -1,0 +1,76 @@
+"""A parsed script, and the choice of its kernel and schedule."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from xform.api.compiled import CompiledKernel
+from xform.api.files import find_script
+from xform.api.route import choose_route
+from xform.errors import XformError, suggest
+from xform.ir.kernel import Kernel
+from xform.syntax import ScriptFile, parse
+from xform.syntax import load as load_file
+from xform.syntax.items import Schedule, StepCall
+
+
+@dataclass(frozen=True, repr=False)
+class Script:
+    file: ScriptFile
+    path: Path | None = None
+
+    def __repr__(self) -> str:
+        return f"<xform script {self.path or '<string>'}: {', '.join(self.file.kernels)}>"
+
+    def compile(
+        self,
+        kernel: str | None = None,
+        schedule: str | Sequence[StepCall] | None = None,
+        target: str | None = None,
+        backend: str = "auto",
+    ) -> CompiledKernel:
+        """A callable for one kernel. Faults in its steps are raised here; code is generated at the first call."""
+        hardware, backend = choose_route(target, backend)
+        if schedule is None or isinstance(schedule, str):
+            chosen = self.kernel(kernel, schedule)
+            return CompiledKernel(chosen, self.schedule(chosen, schedule, hardware.name).steps, hardware, backend)
+        return CompiledKernel(self.kernel(kernel), schedule, hardware, backend)
+
+    def kernel(self, name: str | None = None, schedule: str | None = None) -> Kernel:
+        """With no name: the only kernel, or the one that the schedule is for, or the one named like the file."""
+        kernels = self.file.kernels
+        if name is not None:
+            if str(name) not in kernels:
+                raise XformError(f"there is no kernel '{name}'; {suggest(str(name), kernels)}")
+            return kernels[name]
+        names = list(dict.fromkeys(s.kernel for s in self.file.schedules if s.name == schedule)) or list(kernels)
+        if self.path is not None and self.path.stem in names:
+            return kernels[self.path.stem]
+        if not names:
+            raise XformError(f"{self.path or 'the script'} has no kernel")
+        if len(names) > 1:
+            raise XformError(f"{self.path or 'the script'} has several kernels, so name one of: {', '.join(names)}")
+        return kernels[names[0]]
+
+    def schedule(self, kernel: Kernel, name: str | None, target: str) -> Schedule:
+        """The schedule of this name, or with no name the target's default. `auto` names the one step."""
+        own = {schedule.name: schedule for schedule in self.file.schedules_for(kernel.name)}
+        if found := self.file.default_schedule(kernel.name, target) if name is None else own.get(name):
+            return found
+        if name is None or name == "auto":
+            return Schedule("auto", kernel.name, (), (StepCall("auto", position=kernel.position),), kernel.position)
+        raise XformError(f"{kernel.name} has no schedule '{name}'; {suggest(name, [*own, 'auto'])}")
+
+
+def load(path: str | os.PathLike[str]) -> Script:
+    """Read a script from a file, or a bundled one by its name."""
+    found = find_script(path)
+    return Script(load_file(found), found)
+
+
+def loads(text: str) -> Script:
+    """Read a script from its text. Paths in it count from the current folder."""
+    if not isinstance(text, str):
+        raise XformError(f"loads takes a script's text as str, not {type(text).__name__}; load takes a path")
+    return Script(parse(text))

@@ -1,0 +1,167 @@
+"""One kernel at fixed sizes: brings its arguments to where it runs, makes its buffers, and hands back its outputs."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from xform.backends.arguments import check_together
+from xform.backends.frameworks import NUMPY, Description, Framework, Shape, describe
+from xform.backends.numpy_values import out_of_memory, poison
+from xform.backends.overlap import overlap, repeats_elements
+from xform.errors import XformError
+from xform.ir.dtypes import BYTES
+from xform.ir.kernel import Kernel
+from xform.ir.nest import Buffer
+
+Run = Callable[[dict[str, Any], Mapping[str, Any]], Any]  # takes a dense array for every buffer, and the scalars
+
+
+@dataclass(frozen=True)
+class Place:
+    framework: Framework
+    device: int | None
+
+
+HOST = Place(NUMPY, None)
+
+
+@dataclass(frozen=True)
+class _Slot:
+    name: str
+    dtype: str
+    shape: Shape
+    bytes: int
+    fill: float | int | None
+    owner: Framework | None  # of the caller's array, where there is one
+
+
+def described_arrays(kernel: Kernel, signature: Sequence[Any], outs: Sequence[Any]) -> dict[str, Description]:
+    """The caller's arrays by name: the inputs, then the outputs that were passed."""
+    names = [parameter.name for parameter in kernel.parameters if parameter.kind != "scalar"]
+    entries = [*zip(names, signature, strict=True), *zip(kernel.outputs, outs, strict=False)]
+    described = {name: entry for name, entry in entries if isinstance(entry, tuple)}
+    check_together(described)
+    return described
+
+
+def callers_place(described: Mapping[str, Description]) -> Place:
+    return next((Place(owner, device) for owner, _, _, device in described.values() if owner is not NUMPY), HOST)
+
+
+def sort_outs(kernel: Kernel, out: Any) -> tuple[tuple[Description | None, ...], Sequence[Any]]:
+    """The descriptions of the arrays in `out=`, and one array or None for each output."""
+    outs = out if isinstance(out, tuple | list) else (out,)
+    if len(outs) != len(kernel.outputs):
+        wanted = ", ".join(kernel.outputs)
+        raise XformError(
+            f"out= needs one array (or None) for each of {kernel.name}'s outputs ({wanted}), not {len(outs)}"
+        )
+    return tuple([None if array is None else describe(array, "out=") for array in outs]), outs
+
+
+class Call:
+    def __init__(
+        self,
+        kernel: Kernel,
+        buffers: Sequence[Buffer],
+        sizes: Mapping[str, int],
+        described: Mapping[str, Description],
+        place: Place,
+    ) -> None:
+        """`place` is where the kernel's buffers must be."""
+        self._worker, self._device = place.framework, place.device
+        self._caller = callers_place(described)
+        self._captured: list[dict[str, Any]] = []
+        slots = {}
+        for buffer in buffers:
+            shape = tuple(max(extent.evaluate(sizes), 0) for extent in buffer.shape)
+            fill = poison(buffer.dtype) if buffer.fill is None and place == HOST else buffer.fill
+            owner = described[buffer.name][0] if buffer.name in described else None
+            slots[buffer.name] = _Slot(
+                buffer.name, buffer.dtype, shape, math.prod(shape) * BYTES[buffer.dtype], fill, owner
+            )
+        self._inputs = [slots.pop(parameter.name) for parameter in kernel.parameters if parameter.kind == "tensor"]
+        self._outputs = [slots.pop(name) for name in kernel.outputs]
+        self._scratch = list(slots.values())
+        for slot in self._outputs:
+            if slot.owner and (found := described[slot.name][1:3]) != (slot.dtype, slot.shape):
+                wanted = f"{slot.dtype}{list(slot.shape)}"
+                raise XformError(f"out= must be {wanted} for the output {slot.name}, not {found[0]}{list(found[1])}")
+
+    def __call__(self, run: Run, arrays: Sequence[Any], scalars: Mapping[str, Any], outs: Sequence[Any]) -> Any:
+        """`outs` is empty, or has an array or None for each output."""
+        worker, buffers = self._worker, {}
+        temporaries = bool(self._scratch)
+        try:
+            for slot, array in zip(self._inputs, arrays, strict=True):
+                if slot.owner is worker and worker.is_dense(array):
+                    buffers[slot.name] = array
+                else:
+                    buffers[slot.name], temporaries = self._dense_copy(slot, array), True
+            if outs:
+                self._check_outs(arrays, outs)
+            for slot, array in zip(self._outputs, outs, strict=False):
+                if slot.owner is worker and worker.is_dense(array):
+                    buffers[slot.name] = array
+                elif array is not None:
+                    temporaries = True
+            for slot in (*self._outputs, *self._scratch):
+                if slot.name not in buffers:
+                    buffers[slot.name] = self._empty(slot)
+                if slot.fill is not None:
+                    worker.fill(buffers[slot.name], slot.fill)
+        except MemoryError:
+            raise out_of_memory(slot.name, slot.shape, slot.dtype) from None
+        if temporaries and worker.frees_too_early():
+            self._captured.append(buffers)
+        run(buffers, scalars)
+        results = [
+            self._handed_back(slot, buffers[slot.name], outs[number] if outs else None)
+            for number, slot in enumerate(self._outputs)
+        ]
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def _empty(self, slot: _Slot) -> Any:
+        if slot.bytes >= 2**62:  # each framework has its own exception for a size that it cannot even count
+            raise MemoryError
+        return self._worker.empty(slot.shape, slot.dtype, self._device)
+
+    def _dense_copy(self, slot: _Slot, array: Any) -> Any:
+        if slot.owner is not self._worker:
+            assert slot.owner
+            array = self._worker.from_numpy(slot.owner.to_numpy(array), self._device)
+            if self._worker.is_dense(array):
+                return array
+        dense = self._empty(slot)
+        self._worker.copy(dense, array)
+        return dense
+
+    def _handed_back(self, slot: _Slot, result: Any, out: Any) -> Any:
+        if result is out:
+            return out
+        owner = slot.owner or self._caller.framework
+        if owner is not self._worker:
+            result = owner.from_numpy(self._worker.to_numpy(result), self._caller.device)
+        if out is None:
+            return result
+        owner.copy(out, result)
+        return out
+
+    def _check_outs(self, arrays: Sequence[Any], outs: Sequence[Any]) -> None:
+        earlier: list[tuple[_Slot, Framework, Any, int | None]] = []
+        for number, (slot, array) in enumerate(zip((*self._inputs, *self._outputs), (*arrays, *outs), strict=True)):
+            if (owner := slot.owner) is None:
+                continue
+            start = owner.address(array) if owner.is_dense(array) else None
+            if number >= len(arrays):
+                if reason := owner.why_unwritable(array):
+                    raise XformError(f"out= for {slot.name} {reason}")
+                if start is None and repeats_elements(array, owner):
+                    raise XformError(f"out= for {slot.name} overlaps itself, as a broadcast view does")
+                for other, other_owner, other_array, other_start in earlier:
+                    if start and other_start and not -other.bytes < other_start - start < slot.bytes:
+                        continue
+                    if overlap(array, owner, other_array, other_owner):
+                        raise XformError(f"out= for {slot.name} overlaps {other.name}; pass a separate array")
+            earlier.append((slot, owner, array, start))

@@ -1,0 +1,75 @@
+"""Which GPU is present, and which targets it runs."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+from types import ModuleType
+
+from xform.errors import XformError
+from xform.targets import TARGETS, Target
+
+
+@dataclass(frozen=True)
+class Device:
+    number: int
+    name: str
+    architecture: str  # as its compiler spells it
+    targets: tuple[str, ...]  # that it runs, best first
+    shared_bytes: int  # the most that one block may use
+    processors: int
+
+    def fitted(self, target: Target) -> Target:
+        """The target within this card's own limits."""
+        if target.name not in self.targets:
+            raise XformError(
+                f"the GPU ({self.name}) cannot run code for {target.name}; use the target "
+                f"{' or '.join(self.targets)}, or the sim back end"
+            )
+        return replace(target, shared_bytes=min(target.shared_bytes, self.shared_bytes), processors=self.processors)
+
+
+def import_cupy() -> ModuleType:
+    try:
+        import cupy
+    except ImportError as error:
+        if error.name == "cupy":
+            raise XformError("no GPU is usable: CuPy is not installed; install xform[cuda] or xform[rocm]") from None
+        raise XformError(f"no GPU is usable: CuPy does not load: {' '.join(str(error).split())}") from None
+    return cupy
+
+
+def current_device() -> Device:
+    try:
+        return numbered_device(import_cupy().cuda.runtime.getDevice())
+    except RuntimeError as error:
+        raise XformError(f"no GPU is usable: {error}") from None
+
+
+def why_no_gpu() -> str | None:
+    try:
+        current_device()
+    except XformError as error:
+        return str(error)
+    return None
+
+
+@cache
+def numbered_device(number: int) -> Device:
+    runtime = import_cupy().cuda.runtime
+    facts = runtime.getDeviceProperties(number)
+    name = facts["name"].decode()
+    targets: tuple[str, ...]
+    if runtime.is_hip:
+        architecture = facts["gcnArchName"].decode().partition(":")[0]  # features follow: gfx90a:sramecc+:xnack-
+        targets = (architecture,) if architecture in TARGETS else ()
+        shared_bytes = facts["sharedMemPerBlock"]
+    else:
+        capability = facts["major"] * 10 + facts["minor"]
+        # Hopper's matrix instructions exist on no later card.
+        targets = ("sm_90", "sm_80") if capability == 90 else ("sm_80",) if capability >= 80 else ()
+        architecture = "sm_90a" if capability == 90 else f"sm_{capability}"
+        shared_bytes = facts["sharedMemPerBlockOptin"]
+    if not targets:
+        raise XformError(
+            f"no GPU is usable: {name} is {architecture}, and xform needs NVIDIA's sm_80 or later, gfx90a or gfx942"
+        )
+    return Device(number, name, architecture, targets, shared_bytes, facts["multiProcessorCount"])
