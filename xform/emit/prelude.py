@@ -1,0 +1,96 @@
+"""The definitions of the instruction wrappers that a GPU's compiler sees.
+
+The files in preludes/ are paragraphs. A kernel gets those that define a name it uses, directly or not.
+"""
+
+import re
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from xform.targets import Target
+
+FOLDER = Path(__file__).with_name("preludes")
+
+_SHARED_FILES = ("memory.h", "numbers.h", "functions.h", "trigonometry.h")
+_NAME = re.compile(r"\b(?:xf|XF)_\w+")
+_DEFINITION = re.compile(
+    r"^(?:#define|typedef [\w ]+|(?:template <[^>]*>\s)?(?:struct(?: alignas\(\d+\))?|using)) ((?:xf|XF)_\w+)"
+    r"|^(?:template <[^>]*>\s)?(?:XF_DEVICE|XF_OUTLINED|XF_TABLE|extern|__attribute__).*? (xf_\w+)[(\[]",
+    re.MULTILINE,
+)
+_CLUSTER = re.compile(r"\bXF_KERNEL\([^,]*,\s*(\d+)\s*\)")
+_WGMMA = re.compile(r"\bxf_wgmma_(ss|rs)<\s*xf_(f16|bf16)\s*,\s*(\d+)")
+_WANTS_ALL_REGISTERS = {"xf_mma_m16n8k16", "xf_wgmma_ss", "xf_wgmma_rs", "xf_grow_registers", "xf_shrink_registers"}
+
+
+@dataclass(frozen=True)
+class _Paragraph:
+    text: str
+    defines: frozenset[str]
+    uses: frozenset[str]
+
+
+def prelude(target: Target, kernels_text: str) -> str:
+    """The text to put before the kernels."""
+    names = frozenset(_NAME.findall(kernels_text))
+    parts = [_definitions(target, names)]
+    if target.vendor == "nvidia":
+        parts.append(_launch_attributes(kernels_text, names))
+        parts += [_wgmma(form, dtype, int(n)) for form, dtype, n in sorted(set(_WGMMA.findall(kernels_text)))]
+    return "#ifndef XF_SIMULATOR\n" + "\n".join(parts) + "\n#endif\n"
+
+
+@cache
+def _paragraphs(target: Target) -> tuple[_Paragraph, ...]:
+    if target.vendor == "amd":
+        files = ["hip_frame.h", "types.h", "hip.h", "narrowing.h"]
+    else:
+        files = ["cuda_frame.h", "types.h", "cuda.h", *(["hopper.h"] if target.tensor_copy else [])]
+    texts = [text for file in (*files, *_SHARED_FILES) for text in (FOLDER / file).read_text().strip().split("\n\n")]
+    return tuple(
+        _Paragraph(text, frozenset(a or b for a, b in _DEFINITION.findall(text)), frozenset(_NAME.findall(text)))
+        for text in texts
+    )
+
+
+def _definitions(target: Target, names: frozenset[str]) -> str:
+    while True:
+        chosen = [paragraph for paragraph in _paragraphs(target) if paragraph.defines & names]
+        wanted = names.union(*(paragraph.uses for paragraph in chosen))
+        if wanted == names:
+            return "\n".join(paragraph.text for paragraph in chosen)
+        names = wanted
+
+
+def _launch_attributes(kernels_text: str, names: frozenset[str]) -> str:
+    """Promising one block a processor frees every register. Other kernels leave ptxas to trade them for occupancy."""
+    blocks = ", 1" if names & _WANTS_ALL_REGISTERS else ""
+    lines = [f"#define XF_BOUNDS(threads) __launch_bounds__(threads{blocks})"]
+    for size in sorted(set(_CLUSTER.findall(kernels_text))):
+        lines.append(f"#define XF_CLUSTER_{size}" + ("" if size == "1" else f" __cluster_dims__({size}, 1, 1)"))
+    return "\n".join(lines)
+
+
+def _wgmma(form: str, dtype: str, columns: int) -> str:
+    """Inline assembly cannot list a variable number of registers, so each shape is spelled out."""
+    count = columns // 2
+    if form == "ss":
+        name, flags, a_type, a_inputs = "shared", ["TA", "TB"], "xf_u64", ['"l"(a)']
+    else:
+        name, flags, a_type, a_inputs = "registers", ["TB"], "const xf_u32*", [f'"r"(a[{i}])' for i in range(4)]
+    inputs = [*a_inputs, '"l"(b)', '"r"((int)accumulate)', *(f'"n"({flag})' for flag in flags)]
+    places = [f"%{i}" for i in range(count + len(inputs))]
+    b, accumulate, *transposes = places[count + len(a_inputs) :]
+    a = places[count] if form == "ss" else "{" + ", ".join(places[count : count + 4]) + "}"
+    outputs = ", ".join(f'"+f"(d[{i}])' for i in range(count))
+    parameters = ", ".join(f"int {flag}" for flag in flags)
+    return f"""template <> struct xf_wgmma_{name}<xf_{dtype}, {columns}> {{
+  template <{parameters}> XF_DEVICE void run(float* d, {a_type} a, xf_u64 b, bool accumulate) {{
+    asm volatile("{{ .reg .pred keep; setp.ne.b32 keep, {accumulate}, 0; "
+                 "wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{dtype}.{dtype} "
+                 "{{{", ".join(places[:count])}}}, {a}, {b}, keep, 1, 1, {", ".join(transposes)}; }}"
+                 : {outputs}
+                 : {", ".join(inputs)});
+  }}
+}};"""
