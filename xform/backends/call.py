@@ -84,6 +84,8 @@ class Call:
         self._inputs = [slots.pop(parameter.name) for parameter in kernel.parameters if parameter.kind == "tensor"]
         self._outputs = [slots.pop(name) for name in kernel.outputs]
         self._scratch = list(slots.values())
+        self._passed, self._no_outs = (*self._inputs, *self._outputs), (None,) * len(self._outputs)
+        self._fills = [(slot.name, slot.fill) for slot in (*self._outputs, *self._scratch) if slot.fill is not None]
         for slot in self._outputs:
             if slot.owner and (found := described[slot.name][1:3]) != (slot.dtype, slot.shape):
                 wanted = f"{slot.dtype}{list(slot.shape)}"
@@ -99,28 +101,28 @@ class Call:
                     buffers[slot.name] = array
                 else:
                     buffers[slot.name], temporaries = self._dense_copy(slot, array), True
-            if outs:
-                self._check_outs(arrays, outs)
-            for slot, array in zip(self._outputs, outs, strict=False):
-                if slot.owner is worker and worker.is_dense(array):
-                    buffers[slot.name] = array
-                elif array is not None:
-                    temporaries = True
-            for slot in (*self._outputs, *self._scratch):
-                if slot.name not in buffers:
+            for slot, array in zip(self._outputs, outs or self._no_outs, strict=True):
+                if array is None:
                     buffers[slot.name] = self._empty(slot)
-                if slot.fill is not None:
-                    worker.fill(buffers[slot.name], slot.fill)
+                elif slot.owner is worker and worker.is_dense(array):
+                    buffers[slot.name] = array
+                else:
+                    buffers[slot.name], temporaries = self._empty(slot), True
+            if outs:
+                self._check_outs((*arrays, *outs), buffers)
+            for slot in self._scratch:
+                buffers[slot.name] = self._empty(slot)
         except MemoryError:
             raise out_of_memory(slot.name, slot.shape, slot.dtype) from None
+        for name, value in self._fills:
+            worker.fill(buffers[name], value)
         if temporaries and worker.frees_too_early():
             self._captured.append(buffers)
         run(buffers, scalars)
-        results = [
-            self._handed_back(slot, buffers[slot.name], outs[number] if outs else None)
-            for number, slot in enumerate(self._outputs)
-        ]
-        return results[0] if len(results) == 1 else tuple(results)
+        if len(self._outputs) == 1:
+            return self._handed_back(self._outputs[0], buffers, outs[0] if outs else None)
+        pairs = zip(self._outputs, outs or self._no_outs, strict=True)
+        return tuple([self._handed_back(slot, buffers, out) for slot, out in pairs])
 
     def _empty(self, slot: _Slot) -> Any:
         if slot.bytes >= 2**62:  # each framework has its own exception for a size that it cannot even count
@@ -137,7 +139,8 @@ class Call:
         self._worker.copy(dense, array)
         return dense
 
-    def _handed_back(self, slot: _Slot, result: Any, out: Any) -> Any:
+    def _handed_back(self, slot: _Slot, buffers: Mapping[str, Any], out: Any) -> Any:
+        result = buffers[slot.name]
         if result is out:
             return out
         owner = slot.owner or self._caller.framework
@@ -148,20 +151,22 @@ class Call:
         owner.copy(out, result)
         return out
 
-    def _check_outs(self, arrays: Sequence[Any], outs: Sequence[Any]) -> None:
-        earlier: list[tuple[_Slot, Framework, Any, int | None]] = []
-        for number, (slot, array) in enumerate(zip((*self._inputs, *self._outputs), (*arrays, *outs), strict=True)):
+    def _check_outs(self, arrays: Sequence[Any], buffers: Mapping[str, Any]) -> None:
+        """`arrays` are the inputs, then the outputs. Those used in place are dense, so their ends tell them apart."""
+        address = self._worker.address
+        earlier: list[tuple[Any, Any, int | None]] = []
+        for slot, array in zip(self._passed, arrays, strict=True):
             if (owner := slot.owner) is None:
                 continue
-            start = owner.address(array) if owner.is_dense(array) else None
-            if number >= len(arrays):
+            start = address(array) if buffers[slot.name] is array else None
+            if len(earlier) >= len(self._inputs):
                 if reason := owner.why_unwritable(array):
                     raise XformError(f"out= for {slot.name} {reason}")
                 if start is None and repeats_elements(array, owner):
                     raise XformError(f"out= for {slot.name} overlaps itself, as a broadcast view does")
-                for other, other_owner, other_array, other_start in earlier:
+                for other, other_array, other_start in earlier:
                     if start and other_start and not -other.bytes < other_start - start < slot.bytes:
                         continue
-                    if overlap(array, owner, other_array, other_owner):
+                    if overlap(array, owner, other_array, other.owner):
                         raise XformError(f"out= for {slot.name} overlaps {other.name}; pass a separate array")
-            earlier.append((slot, owner, array, start))
+            earlier.append((slot, array, start))

@@ -18,7 +18,7 @@ ALIGNMENT = 16
 Shape = tuple[int, ...]
 # Framework, element type (the language's name, or the framework's own if the language lacks it), shape and device.
 Description = tuple["Framework", str, Shape, int | None]
-_TYPE_NAMES = {dtype.newbyteorder(order): name for name, dtype in NUMPY_TYPES.items() for order in "=S"}
+_TYPE_NAMES = {dtype.newbyteorder(order): name for name, dtype in NUMPY_TYPES.items() for order in ("=", "S")}
 
 
 class Framework(ABC):
