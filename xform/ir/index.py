@@ -343,6 +343,13 @@ def _extreme(kind: str, a: Index, b: Index) -> Index:
     for small, large in ((a, b), (b, a)):
         if nonnegative(large - small):
             return small if kind == "min" else large
+    # max(max(x, y) + rest, other) is max(x + rest, other) where other >= y + rest, so chained clamps stay flat.
+    for nested, other in ((a, b), (b, a)):
+        for monomial, factor in nested.terms:
+            if factor == 1 and len(monomial) == 1 and monomial[0].kind == kind:
+                x, y = (nested - of(monomial[0]) + arg for arg in monomial[0].args)
+                if nonnegative(other - y if kind == "max" else y - other):
+                    return _extreme(kind, x, other)
     return of(Atom(kind, tuple(sorted((a, b), key=lambda index: (index.value is not None, index.key)))))
 
 

@@ -227,14 +227,14 @@ class StatementChecker:
         self.gathers -= 1
         for axis, (subscript, extent) in enumerate(zip(subscripts, tensor.shape, strict=True)):
             if not _has_data(subscript):
-                fault = f"{node.text} can leave axis {axis} of {tensor.name}"
+                fault = f"{node.text} can leave axis {axis} of {tensor.name} (use pad to read past its edge)"
                 self.scope.require("within", (subscript, extent), fault, node, self.axes)
         return self._widened(Read(tensor.name, subscripts, widened(tensor.dtype), node.position))
 
     def _subscript(self, node: Node) -> Index:
         node = node.bare
-        if node.kind == "unary" and node.word == "-":
-            return -self._subscript(node.children[0])
+        if node.kind == "unary" and node.word != "not":
+            return self._subscript(node.children[0]) * (-1 if node.word == "-" else 1)
         if node.kind == "binary" and node.word in FOLDABLE:
             a, b = self._subscript(node.children[0]), self._subscript(node.children[1])
             if node.word in ("//", "%"):
@@ -248,12 +248,13 @@ class StatementChecker:
             raise node.error(f"a subscript must be an integer, but '{node.text}' is {value.dtype}; {hint}")
         if any(isinstance(part, Reduce) for part in value.walk()):
             raise node.error("a subscript cannot hold a reduction; give that a statement of its own")
-        if _folded(value) is None and not any(isinstance(part, Read | Scalar) for part in value.walk()):
-            return managed(self._data_free_subscript(node), node)
-        return managed(as_index(value), node)
+        if any(isinstance(part, Read | Scalar) for part in value.walk()):
+            return managed(ix.data(value), node)
+        folded = _folded(value)
+        return managed(self._clamp(node) if folded is None else folded, node)
 
-    def _data_free_subscript(self, node: Node) -> Index:
-        """Clamps and small powers, whose range can still be checked before the launch."""
+    def _clamp(self, node: Node) -> Index:
+        """The only functions of indices whose range can be checked before the launch."""
         if node.kind == "call" and node.word in ("minimum", "maximum", "abs"):
             a, *rest = (self._subscript(child) for child in node.children)
             return (ix.minimum if node.word == "minimum" else ix.maximum)(a, rest[0] if rest else -a)
@@ -298,7 +299,7 @@ class StatementChecker:
             elif left is not None and right is not None and left.value is not None and right.value is not None:
                 return index_value(constant_power(left.value, right.value, node))
         if sign in ("//", "%") and right is not None:
-            if right.names <= self.scope.sizes.keys():
+            if all(name in self.scope.sizes for name in right.names):
                 self._check_divisor(right, node.children[1])
             elif not is_nonzero(right):
                 right = None
@@ -364,7 +365,7 @@ class StatementChecker:
         if name == "softmax":
             axes = tuple(self._free_axis(own, written) for own, written in binders)
             return Reduce(name, axes, converted(self._expression(body), self.real))
-        others = {*self.indices, *(own.word for own, _ in binders)} - self.scope.sizes.keys()
+        indices = {*self.indices, *(own.word for own, _ in binders if own.word not in self.scope.sizes)}
         extents = []
         for own, written in binders:
             if written is None and hint and not any(self._uses(own.word, body)):
@@ -372,7 +373,7 @@ class StatementChecker:
             if written is None:
                 extents.append(self.inferred_extent(own, body))
             else:
-                extents.append(ix.maximum(self.scope.size_expression(written, others | set(self.indices)), 0))
+                extents.append(ix.maximum(self.scope.size_expression(written, indices), 0))
             if hint:
                 self.scope.require(
                     "nonzero", (extents[-1],), f"{name} over {own.word} must not be empty", node, self.axes

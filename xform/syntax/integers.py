@@ -10,6 +10,7 @@ from xform.syntax import limits
 from xform.syntax.tree import Node
 
 FOLDABLE = {"+": operator.add, "-": operator.sub, "*": operator.mul, "//": operator.floordiv, "%": operator.mod}
+CLAMPS = {"min": ix.minimum, "minimum": ix.minimum, "max": ix.maximum, "maximum": ix.maximum}
 _CONSTANTS = {"inf": math.inf, "nan": math.nan, "true": True, "false": False}
 
 
@@ -88,5 +89,9 @@ def size_expression(node: Node, lookup: Callable[[Node], Index], on_divisor: Cal
                 raise node.children[1].error("this divisor is zero")
             on_divisor(b, node.children[1])
         return managed(FOLDABLE[node.word](a, b), node)
+    if node.kind == "call" and node.word in CLAMPS and len(node.children) == 2:
+        return managed(
+            CLAMPS[node.word](*(size_expression(child, lookup, on_divisor) for child in node.children)), node
+        )
     hint = "; '//' divides integers" if node.kind == "binary" and node.word == "/" else ""
     raise node.error(f"'{node.text}' is not an expression of sizes and integers with + - * // %{hint}")

@@ -111,7 +111,7 @@ def _index_statement(scope: Scope, left: Node, body: Node) -> Shaped:
     scope.check_rank(name, len(left.children), left)
     checker = StatementChecker(scope, body)
     binders = checker.binders(left.children)
-    indices = {own.word for own, _ in binders} - scope.sizes.keys()
+    indices = {own.word for own, _ in binders if own.word not in scope.sizes}
     for axis, (own, written) in enumerate(binders):
         if written is not None:
             extent = scope.size_expression(written, indices)

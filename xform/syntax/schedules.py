@@ -9,7 +9,7 @@ from xform.ir import index as ix
 from xform.ir.index import Index
 from xform.ir.kernel import Kernel
 from xform.syntax import limits
-from xform.syntax.integers import literal, size_expression
+from xform.syntax.integers import CLAMPS, literal, size_expression
 from xform.syntax.items import Choice, Name, Option, StepCall, Value
 from xform.syntax.tokens import WORD
 from xform.syntax.tree import Node
@@ -103,21 +103,27 @@ class StepReader:
 
     def _step(self, node: Node, bindings: Bindings) -> StepCall:
         operands: list[Name] = []
-        options: dict[str, Option] = {}
+        options: dict[tuple[str, bool], Option] = {}
         for child in node.children:
             word = self._word(child, child.word, bindings)
             if child.kind == "option":
                 if not isinstance(word, Name):
                     raise child.error(f"the parameter {child.word} is used as a key, so it must be given a name")
-                if word.text in options:
-                    raise child.error(f"the option {word.text} is given twice")
-                options[word.text] = Option(word.text, self._value(child.children[0], bindings), child.position)
+                option = Option(word.text, self._value(child.children[0], bindings), child.position)
+                # An axis may be called `on`, so `on=4 on=blocks` repeats nothing.
+                if options.setdefault((option.key, self._is_word(option.value)), option) is not option:
+                    raise child.error(f"the option {option.key} is given twice")
                 continue
             for name in word if isinstance(word, tuple) else (word,):
                 if not isinstance(name, Name):
                     raise child.error(f"the parameter {child.word} is used as an operand, so it must be given names")
                 operands.append(name)
         return StepCall(node.word, tuple(operands), tuple(options.values()), node.position)
+
+    def _is_word(self, value: Value) -> bool:
+        if isinstance(value, Choice):
+            return self._is_word(value.values[0])
+        return isinstance(value, Name) and value.text not in self.sizes
 
     def _word(self, node: Node, text: str, bindings: Bindings) -> Value:
         """A bare word, with parameters replaced: the whole of it, or its parts between dots and colons."""
@@ -146,9 +152,9 @@ class StepReader:
                 return self._word(node, node.word, bindings), self._value(node.children[0], bindings)
             case "tuple":
                 return self._shallow(tuple(self._value(child, bindings) for child in node.children), node)
-            case "call":
+            case "call" if node.word not in CLAMPS:
                 if node.word != "choose" or not node.children:
-                    raise node.error(f"'{node.text}' is not a value; the only function here is choose(a, b, ...)")
+                    raise node.error(f"'{node.text}' is not a value; did you mean choose(a, b, ...)?")
                 values = tuple(self._value(child, bindings) for child in node.children)
                 return self._shallow(Choice(values, node.position), node)
             case "parentheses" | "brackets":

@@ -130,6 +130,8 @@ class _Loader:
 
 def _read(path: Path, used_at: Position | None) -> str:
     try:
+        if used_at and path.exists() and not path.is_file():  # a pipe would never end
+            raise XformError(f"cannot use {path}: it is not a file", used_at)
         with path.open(encoding="utf-8-sig", newline="") as file:
             return file.read(limits.SCRIPT_CHARACTERS + 1)
     except UnicodeDecodeError:

@@ -92,6 +92,7 @@ class ShapeChecker:
             )
         gap = gaps[0] if gaps else len(written)
         entries = [*written[:gap], *[None] * (len(source.shape) - len(written)), *written[gap:]]
+        is_element = all(entry is not None and entry.kind != "slice" for entry in entries)
         starts: list[Index] = []
         kept: dict[int, tuple[Index, Index]] = {}  # the extent and step of each axis that stays
         for axis, (entry, length) in enumerate(zip(entries, source.shape, strict=True)):
@@ -100,7 +101,9 @@ class ShapeChecker:
             elif entry.kind == "slice":
                 start, kept[axis] = self._range(entry, length)
             else:
-                start = _from_end(self.scope.size_expression(entry), length)
+                start = self.scope.size_expression(entry)
+                # X[N - 2] alone is also an index statement, in which -1 is out of range.
+                start = start if is_element and start.value is None else _from_end(start, length)
                 self.scope.require(
                     "within", (start, length), f"{entry.text} is outside axis {axis} of {source.name}", entry
                 )
@@ -150,16 +153,17 @@ class ShapeChecker:
             if after != 0:
                 tests.append(op("lt", index_value(axis.var), index_value(before + length)))
         value = self._read(source, [axis.var - before for axis, (before, _) in zip(axes, widths, strict=True)])
-        outside = self._fill(fill, source)
+        outside = self._fill(fill, source, axes)
         if tests:
             value = op("where", reduce(lambda a, b: op("and", a, b), tests), value, outside)
         return axes, value, source.dtype
 
-    def _fill(self, node: Node | None, source: Tensor) -> Expr:
+    def _fill(self, node: Node | None, source: Tensor, axes: tuple[Axis, ...]) -> Expr:
         """The padding, rounded to the tensor's type."""
         if node is None:
             return converted(Const(0, "i64"), widened(source.dtype))
         checker = StatementChecker(self.scope, node)
+        checker.axes = axes
         checker.real = "f64" if source.dtype == "f64" else checker.real
         value = checker.check(node)
         if isinstance(value, Const):

@@ -65,6 +65,8 @@ def check_requirement(requirement: Requirement, sizes: Mapping[str, int]) -> Non
     extents = {axis.name: axis.extent.evaluate(sizes) for axis in requirement.axes}
     if not all(extents.values()):
         return
+    if any(extent >= limits.INTEGER for extent in extents.values()):
+        raise XformError("a range here is past the limit of a 64-bit integer", requirement.position)
     try:
         detail = _violation(requirement, sizes, extents)
     except Undecided:
@@ -92,7 +94,7 @@ def _violation(requirement: Requirement, sizes: Mapping[str, int], extents: dict
             where = f" at {_assignments(point, point)}" if point else ""
             found = f"{first.name if first.name in sizes else 'it'} is {first.evaluate({**sizes, **point})}{where}"
             if requirement.kind == "within":
-                return f"{found}, and the extent is {_valued(last, sizes)}" + "; pad the tensor first" * bool(point)
+                return f"{found}, and the extent is {last.evaluate(sizes)}"
             return found
     return None
 

@@ -43,7 +43,8 @@ _HINTS = {
     "\0": "save the file as UTF-8 text",
 }
 _TOKEN = re.compile(
-    rf"(?P<end>{LINE_END})|(?P<blank>[^\S\n\r\x85\u2028\u2029]+|{COMMENT})|(?P<NUMBER>{NUMBER})|(?P<STRING>{STRING})"
+    rf"(?P<end>(?:{LINE_END})(?:\s+|{COMMENT})*+)|(?P<blank>[^\S\n\r\x85\u2028\u2029]+|{COMMENT})"
+    rf"|(?P<NUMBER>{NUMBER})|(?P<STRING>{STRING})"
     rf"|(?P<sign>->|\*\*|//|[<>=!]=|\.\.\.|[-+*/%<>=,:()\[\]{{}}])|(?P<NAME>{NAME})"
 )
 _WORD, _DOTTED_NAME = re.compile(WORD), re.compile(_DOTTED)
@@ -117,7 +118,7 @@ def _scan(source: Source, only_steps: bool) -> Iterator[Token]:
             raise source.error(f"the script is over the limit of {limits.SCRIPT_TOKENS} tokens", token.start)
         if kind == "NAME":
             token = _name(source, token)
-            item = item or token.text
+            item = item if item or opened else token.text
         elif kind == "sign":
             token = Token(_SIGNS[token.text], *token[1:])
             _track_brackets(source, token, opened)

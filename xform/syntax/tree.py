@@ -78,13 +78,14 @@ def parse_tree(source: Source, start: str) -> Node:
 
     parser = _parser().parse_interactive(start=start)
     token = Token("_END", "", 0, 0)
-    for token in tokenize(source, only_steps=start == "lines"):
+    tokens = list(tokenize(source, only_steps=start == "lines"))  # limits and open brackets are reported first
+    for token in tokens:
         if token.type == "NAME" and _KEYWORDS.get(token.text) in parser.choices():
             token = token._replace(type=_KEYWORDS[token.text])
         try:
             parser.feed_token(token)
         except UnexpectedToken as error:
-            raise _unexpected(source, token, error.expected) from None
+            raise _unexpected(source, token, error.expected, tokens) from None
     return _node(parser.feed_token(token._replace(type="$END")), source, 0)
 
 
@@ -121,28 +122,21 @@ def too_deep() -> str:
     )
 
 
-def _unexpected(source: Source, token: Token, expected: set[str]) -> XformError:
+def _unexpected(source: Source, token: Token, expected: set[str], tokens: list[Token]) -> XformError:
     if "KERNEL" in expected:
         return source.error(
             f"an item cannot start with '{token.text}'; {suggest(token.text, _ITEM_WORDS)}", token.start
         )
     found = f"'{token.text[:40]}'"
     if token.type == "_END":
-        found = "end of line"
+        found = "end of line" if token.text else "'}'" if token.start < len(source.text) else "end of the script"
     elif token.type != "NAME" and token.text.isalpha() and "NAME" in expected:
         found += ", which is a reserved word"
     wanted = [description for terminal, description in _DESCRIPTIONS.items() if terminal in expected]
     if {"NUMBER", "NAME", "LPAR"} <= expected and "MULTIPLY" not in expected and "_END" not in expected:
         wanted = ["a value"]
     elif "MULTIPLY" in expected:
-        wanted = ["an operator", "a closing bracket" if _inside_brackets(source, token) else "the end of the line"]
+        before = [earlier.type for earlier in tokens if earlier.start < token.start]
+        unclosed = sum(map(before.count, ("LPAR", "LSQB"))) > sum(map(before.count, ("RPAR", "RSQB")))
+        wanted = ["an operator", "',' or a closing bracket" if unclosed else "the end of the line"]
     return source.error(f"unexpected {found}; expected {' or '.join(wanted) or 'something else'}", token.start)
-
-
-def _inside_brackets(source: Source, token: Token) -> bool:
-    depth = 0
-    for earlier in tokenize(source):
-        if earlier.start >= token.start:
-            break
-        depth += (earlier.type in ("LPAR", "LSQB")) - (earlier.type in ("RPAR", "RSQB"))
-    return depth > 0
