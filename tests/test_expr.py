@@ -59,7 +59,7 @@ def test_rewrite_enters_subscripts():
 def test_guards_follow_from_the_condition(text, holds):
     guards, exact = as_guards(expression(text), holds)
     for i, j in itertools.product(range(4), repeat=2):
-        passed = all(guard.evaluate(dict(i=i, j=j)) >= 0 for guard in guards)
+        passed = all(guard.evaluate({"i": i, "j": j}) >= 0 for guard in guards)
         assert passed if eval(text) == holds else not (passed and exact)
 
 

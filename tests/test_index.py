@@ -15,7 +15,7 @@ N, K = ix.size("N"), ix.size("K")
 i = ix.counter("i", N)
 VARIABLES = {"N": N, "K": K, "i": i, "j": ix.counter("j", 4), "t": ix.var("t", -2, i)}
 POINTS = [
-    dict(N=n, K=k, i=at, j=j, t=t)
+    {"N": n, "K": k, "i": at, "j": j, "t": t}
     for n, k, j in itertools.product((1, 2, 7), (0, 1, 3, 8), (0, 1, 3))
     for at in {0, n // 2, n - 1}
     for t in (-2, at)

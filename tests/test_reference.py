@@ -57,7 +57,10 @@ def softmax(x):
 def test_expressions_mean_what_they_do_in_python(text):
     xs, ks = normal(6), np.array([-7, -1, 0, 1, 2, 5])
     f = kernel("(X: f64[N], K: i32[N]) -> (Y: f64[N])", f"Y[i] = 0 * X[i] + ({spelled(text)})")
-    same(call(f, xs, ks), [eval(text, vars(math), dict(x=float(xs[i]), k=int(ks[i]), i=i, N=6)) for i in range(6)])
+    same(
+        call(f, xs, ks),
+        [eval(text, vars(math), {"x": float(xs[i]), "k": int(ks[i]), "i": i, "N": 6}) for i in range(6)],
+    )
 
 
 def spelled(text):
@@ -151,7 +154,8 @@ def test_results_do_not_depend_on_the_pieces(monkeypatch, piece):
     monkeypatch.setattr(reference, "KEPT_ELEMENTS", piece)
     monkeypatch.setattr(reference, "_REDUCED_AT_ONCE", min(piece, 1 << 13) // 3)
     f = kernel(
-        "(Q: f32[H, M, D], K: f32[G, N, D], V: f32[N, E]) -> (O: f32[E, H, M], Var: f32[H], L: f32, Low: f32[N], P: f32[N, E])",
+        "(Q: f32[H, M, D], K: f32[G, N, D], V: f32[N, E])"
+        " -> (O: f32[E, H, M], Var: f32[H], L: f32, Low: f32[N], P: f32[N, E])",
         "S[h, m, n] = sum(d, Q[h, m, d] * K[h // (H // G), n, d] / D * 2)",
         "O[e, h, m] = sum(n, softmax(n, S[h, m, n]) * V[n, e])",
         "Var[h] = variance((m, n), S[h, m, n] + 100)",
@@ -192,7 +196,7 @@ def test_slices_are_pythons():
         for n, k in itertools.product((0, 1, 7), (0, 3)):
             x = np.arange(1.0, n + 1)
             values, length = call(f, x, k, 0)
-            assert values[:length].tolist() == eval(text, dict(X=x, N=n, K=k)).tolist(), (text, n, k)
+            assert values[:length].tolist() == eval(text, {"X": x, "N": n, "K": k}).tolist(), (text, n, k)
 
 
 @pytest.mark.parametrize(

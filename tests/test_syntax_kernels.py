@@ -146,7 +146,7 @@ def test_shape_statements_keep_type_axis_names_and_simple_extents():
 )
 def test_refused_statements(statement, says):
     with pytest.raises(XformError) as caught:
-        check_sizes(kernel(statement), dict(N=4, M=2, K=3))
+        check_sizes(kernel(statement), {"N": 4, "M": 2, "K": 3})
     assert re.match("<string>:" + says, str(caught.value))
     assert str(caught.value).endswith("^")
 
@@ -171,17 +171,17 @@ def test_refused_signatures(signature, says):
 
 def test_sizes_come_from_shapes_and_must_agree():
     f = kernel("Y = 1", signature="(A: f32[2 * N, 3], B: f32[N, N], W: size) -> (Y: f32)")
-    assert bind_sizes(f, dict(A=(4, 3), B=(2, 2)), dict(W=5)) == dict(N=2, W=5)
-    assert bind_sizes(f, {}, dict(W=0, N=1)) == dict(N=1, W=0)
+    assert bind_sizes(f, {"A": (4, 3), "B": (2, 2)}, {"W": 5}) == {"N": 2, "W": 5}
+    assert bind_sizes(f, {}, {"W": 0, "N": 1}) == {"N": 1, "W": 0}
     for shapes, given, says in [
-        (dict(B=(2, 3)), dict(W=1), "N is 2 in axis 0 of B, but 3 in axis 1 of B"),
-        (dict(B=(2, 2)), dict(W=1, N=3), "N is 3 as given, but 2"),
-        (dict(A=(5, 3), B=(2, 2)), dict(W=1), r"axis 0 of A must be 2 \* N = 4, but is 5"),
-        (dict(B=(2,)), dict(W=1), "B must have rank 2"),
-        (dict(B=(2, 2)), {}, "needs a value for the size W"),
-        ({}, dict(n=1), "no size 'n'; did you mean 'N'"),
-        ({}, dict(W=-1), "W must be an integer"),
-        ({}, dict(W=1.5), "W must be an integer"),
+        ({"B": (2, 3)}, {"W": 1}, "N is 2 in axis 0 of B, but 3 in axis 1 of B"),
+        ({"B": (2, 2)}, {"W": 1, "N": 3}, "N is 3 as given, but 2"),
+        ({"A": (5, 3), "B": (2, 2)}, {"W": 1}, r"axis 0 of A must be 2 \* N = 4, but is 5"),
+        ({"B": (2,)}, {"W": 1}, "B must have rank 2"),
+        ({"B": (2, 2)}, {}, "needs a value for the size W"),
+        ({}, {"n": 1}, "no size 'n'; did you mean 'N'"),
+        ({}, {"W": -1}, "W must be an integer"),
+        ({}, {"W": 1.5}, "W must be an integer"),
     ]:
         with pytest.raises(XformError, match=says):
             bind_sizes(f, shapes, given)
@@ -236,10 +236,12 @@ def test_the_range_check_agrees_with_visiting_every_point(rounds=150):
     for _ in range(rounds):
         subscript, n, g = random_subscript(rng, 4), rng.randrange(1, 12), rng.randrange(1, 5)
         try:
-            values = [eval(subscript, dict(i=i, j=j, N=n, G=g)) for i, j in itertools.product(range(n), range(g))]
+            values = [
+                eval(subscript, {"i": i, "j": j, "N": n, "G": g}) for i, j in itertools.product(range(n), range(g))
+            ]
         except ZeroDivisionError:
             with pytest.raises(XformError, match="divisor"):
-                check_sizes(reading(subscript), dict(N=n, G=g, E=10**6))
+                check_sizes(reading(subscript), {"N": n, "G": g, "E": 10**6})
             continue
         f = reading(subscript)
         assert accepts(f, N=n, G=g, E=max(*values, 0) + 1) == (min(values) >= 0), subscript

@@ -5,6 +5,7 @@ import random
 import re
 import time
 import unicodedata
+from pathlib import Path
 
 import pytest
 from pygments.token import Error, Keyword, Name
@@ -89,8 +90,21 @@ def test_a_whole_script():
     (schedule,) = script.schedules
     assert schedule.targets == ("sm_80", "gfx942")
     assert texts(schedule.steps)[:2] == ["tile C k=128", "stage A B at=C.k.4"]
-    assert script.tests == (items.KernelTest("mm", dict(M=3, N=4, K=5), dict(s=-0.5), "ref.py:mm", rtol=1e-3, seed=2),)
+    assert script.tests == (
+        items.KernelTest("mm", {"M": 3, "N": 4, "K": 5}, {"s": -0.5}, "ref.py:mm", rtol=1e-3, seed=2),
+    )
     assert texts(parse_steps("blocked(C, m)\nauto", script, MM)) == ["tile C m=64", "stage A B at=C.m.2", "auto"]
+
+
+def test_a_parameter_may_be_named_after_the_key_that_it_fills():
+    script = parse(KERNEL + "steps s(at, depth) { t at=at depth=depth other=(depth + 1) }")
+    assert texts(parse_steps("s(C.k, 2)", script, MM)) == ["t at=C.k depth=2 other=3"]
+
+
+def test_the_language_references_scripts_parse():
+    page = (Path(__file__).parent.parent / "docs/language.md").read_text(encoding="utf-8")
+    scripts = re.findall("```xform\n(.*?)```", page, re.DOTALL)
+    assert scripts and all(parse(text).kernels for text in scripts)
 
 
 def test_the_default_schedule():

@@ -1,6 +1,7 @@
 """A checked kernel: its signature, and its statements as mathematics."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from xform.errors import Position
 from xform.ir.expr import Axis, Expr
@@ -65,4 +66,8 @@ class Kernel:
     )  # each may rely on those before
 
     def tensor(self, name: str) -> Tensor:
-        return next(tensor for tensor in self.tensors if tensor.name == name)
+        return self._tensors[name]
+
+    @cached_property
+    def _tensors(self) -> dict[str, Tensor]:
+        return {tensor.name: tensor for tensor in self.tensors}

@@ -105,15 +105,13 @@ class StepReader:
         operands: list[Name] = []
         options: dict[tuple[str, bool], Option] = {}
         for child in node.children:
-            word = self._word(child, child.word, bindings)
             if child.kind == "option":
-                if not isinstance(word, Name):
-                    raise child.error(f"the parameter {child.word} is used as a key, so it must be given a name")
-                option = Option(word.text, self._value(child.children[0], bindings), child.position)
+                option = Option(_key(child, bindings), self._value(child.children[0], bindings), child.position)
                 # An axis may be called `on`, so `on=4 on=blocks` repeats nothing.
                 if options.setdefault((option.key, self._is_word(option.value)), option) is not option:
                     raise child.error(f"the option {option.key} is given twice")
                 continue
+            word = self._word(child, child.word, bindings)
             for name in word if isinstance(word, tuple) else (word,):
                 if not isinstance(name, Name):
                     raise child.error(f"the parameter {child.word} is used as an operand, so it must be given names")
@@ -187,6 +185,13 @@ class StepReader:
         if value.text not in self.sizes:
             raise node.error(f"unknown size '{value.text}'; {suggest(value.text, self.sizes)}")
         return ix.size(value.text)
+
+
+def _key(option: Node, bindings: Bindings) -> str:
+    """A parameter stands for a key only if it is given a name, and never in `at=at`."""
+    bound, value = bindings.get(option.word), option.children[0]
+    is_passed_on = value.kind == "name" and value.word == option.word
+    return bound.text if isinstance(bound, Name) and not is_passed_on else option.word
 
 
 def _entries(value: Value) -> tuple[Value, ...]:

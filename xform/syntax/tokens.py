@@ -40,6 +40,7 @@ _HINTS = {
     "^": "write '**' for a power",
     "@": "write a product as sum(k, A[m, k] * B[k, n])",
     "\\": "to continue a line, put it inside ( )",
+    "\x1b": "remove the terminal's colour codes from the file",
     "\0": "save the file as UTF-8 text",
 }
 _TOKEN = re.compile(
