@@ -182,7 +182,8 @@ class Index:
             if not holders:
                 rest[monomial] = factor
             elif len(holders) == 1 and holders[0].kind == "var":
-                slope[tuple(atom for atom in monomial if atom is not holders[0])] = factor
+                others = tuple(atom for atom in monomial if atom is not holders[0])
+                slope[others] = slope.get(others, 0) + factor
             else:
                 return None
         return Index(slope), Index(rest)

@@ -18,6 +18,7 @@ class PointerArgument:
     buffer: str
     dtype: str
     written: bool
+    name: str = ""  # in the thread program
 
 
 @dataclass(frozen=True)

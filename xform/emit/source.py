@@ -1,0 +1,95 @@
+"""A plan's thread programs as CUDA or HIP."""
+
+from collections.abc import Iterable, Iterator
+
+from xform.emit.expressions import C_TYPES, Expressions, index_type
+from xform.emit.prelude import prelude
+from xform.ir.dtypes import HALVES
+from xform.ir.index import Index
+from xform.lower.plan import Argument, IntegerArgument, LaunchPlan, Plan, PointerArgument, ScalarArgument
+from xform.lower.thread import Call, Clear, Declare, For, If, Let, Register, Section, Set, Statement
+
+
+def emit(plan: Plan) -> str:
+    kernels = "\n".join(_Printer().kernel(launch, plan) for launch in plan.launches)
+    return f"{prelude(plan.target, kernels)}\n{kernels}"
+
+
+def _comment(text: str) -> str:
+    return "// " + "".join(c if c.isprintable() and c != "\\" else "?" for c in text)
+
+
+class _Printer(Expressions):
+    def kernel(self, launch: LaunchPlan, plan: Plan) -> str:
+        parameters = ",\n    ".join(map(self._parameter, launch.arguments))
+        lines = [
+            _comment(f"{plan.target.name}: {launch.blocks} blocks of {launch.threads} threads"),
+            f"XF_KERNEL({launch.threads}, {launch.cluster}) {launch.name}(\n    {parameters}) {{",
+            *([f"  XF_SHARED({launch.shared_bytes});"] if launch.shared_bytes else []),
+            *self._indented(launch.body),
+            "}\n",
+        ]
+        return "\n".join(lines)
+
+    def _parameter(self, argument: Argument) -> str:
+        match argument:
+            case PointerArgument(buffer, dtype, written, name):
+                # Scratch is passed between threads, which `restrict` would let the compiler ignore.
+                qualifier = "__restrict__ " if buffer == name else ""
+                return f"{'' if written else 'const '}{C_TYPES[dtype]}* {qualifier}{self.name(name)}"
+            case IntegerArgument(name, _, dtype):
+                self.variable_types[name] = dtype
+                return f"{C_TYPES[dtype]} {self.name(name, 'variable')}"
+            case ScalarArgument(name, dtype):
+                return f"{C_TYPES[dtype]} {self.name(name, 'scalar')}"
+        return f"XF_MAP {self.name(argument.name)}"
+
+    def _indented(self, body: Iterable[Statement]) -> Iterator[str]:
+        return (f"  {line}" for statement in body for line in self._lines(statement))
+
+    def _braced(self, head: str, body: tuple[Statement, ...]) -> Iterator[str]:
+        if len(body) == 1 and isinstance(body[0], Set | Call | For | Clear):
+            return iter([head, *self._indented(body)])
+        return iter([f"{head} {{", *self._indented(body), "}"])
+
+    def _declared(self, variable: Index) -> str:
+        name = str(variable.name)
+        self.variable_types[name] = index_type(variable)
+        return f"{C_TYPES[self.variable_types[name]]} {self.name(name, 'variable')}"
+
+    def _lines(self, statement: Statement) -> Iterator[str]:
+        match statement:
+            case Declare(array, dtype, count):
+                yield f"xf_regs<{C_TYPES[dtype]}, {count}> {self.name(array)};"
+            case Let(target, value, mutable):
+                text = self.text(value)
+                declared = (
+                    self._declared(target)
+                    if isinstance(target, Index)
+                    else f"{C_TYPES[target.dtype]} {self.text(target)}"
+                )
+                yield f"{'' if mutable else 'const '}{declared} = {text};"
+            case Set(Register(array, slot, dtype), value, pair) if dtype in HALVES:
+                yield f"{self.name(array)}.{'set_pair' if pair else 'set'}({self.text(slot)}, {self.text(value)});"
+            case Set(target, value):
+                yield f"{self.text(target)} = {self.text(value)};"
+            case Clear(array):
+                yield f"{self.name(array)}.clear();"
+            case Call():
+                yield f"{self.text(statement)};"
+            case For(variable, start, stop, body, unroll):
+                pragma = {None: "", 0: "XF_UNROLL ", 1: "XF_NO_UNROLL "}.get(unroll, f"XF_UNROLL_BY({unroll}) ")
+                declared, name = self._declared(variable), self.text(variable)
+                yield from self._braced(
+                    f"{pragma}for ({declared} = {self.text(start)}; {name} < {self.text(stop)}; ++{name})", body
+                )
+            case If(condition, body, otherwise):
+                yield f"if ({self.text(condition)}) {{"
+                yield from self._indented(body)
+                if otherwise:
+                    yield "} else {"
+                    yield from self._indented(otherwise)
+                yield "}"
+            case Section(comment, body):
+                yield _comment(comment)
+                yield from (line for inner in body for line in self._lines(inner))

@@ -1,0 +1,91 @@
+"""Questions about one access to memory: its bounds, its address, and how wide it can be."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+from xform.ir import index as ix
+from xform.ir.expr import Axis, Const, Expr, Op, Read, as_guards
+from xform.ir.index import Index
+from xform.ir.nest import Assign
+from xform.lower.block import BLOCK, Block
+
+VECTOR_BYTES = 16
+
+
+def bounds(block: Block, access: Read) -> list[Index]:
+    """Guards that are all >= 0 exactly where the access is in range."""
+    shape = block.buffers[access.tensor].shape
+    return [guard for at, extent in zip(access.subscripts, shape, strict=True) for guard in (at, extent - 1 - at)]
+
+
+def offset(block: Block, access: Read) -> Index:
+    """In elements, from the start of the tile or the tensor."""
+    if access.tensor in block.tiles:
+        return block.tiles[access.tensor].offset(access.subscripts)
+    flat = BLOCK if access.tensor in block.private else ix.const(0)
+    for at, extent in zip(access.subscripts, block.buffers[access.tensor].shape, strict=True):
+        flat = flat * extent + at
+    return flat
+
+
+def predicated_read(value: Expr) -> tuple[Read, list[Index]] | None:
+    """The read and its guards, if the value is nothing but that read where they hold and 0 elsewhere."""
+    match value:
+        case Read():
+            return value, []
+        case Op("where", (condition, inner, Const(0) as zero)) if math.copysign(1, zero.value) > 0:
+            guards, exact = as_guards(condition)
+            found = predicated_read(inner)
+            return (found[0], found[1] + guards) if found and exact else None
+    return None
+
+
+def copied(block: Block, assign: Assign) -> tuple[Read, list[Index]] | None:
+    """`predicated_read` of an assignment that moves bits unchanged."""
+    found = None if assign.combine else predicated_read(assign.value)
+    return found if found and block.dtype(found[0]) == block.dtype(assign.target) else None
+
+
+def implies(known: Iterable[Index], guard: Index) -> bool:
+    """Whether the guard is proven >= 0 wherever all the known ones are."""
+    return ix.nonnegative(guard) or any(ix.nonnegative(guard - fact) for fact in known if fact.names & guard.names)
+
+
+def contiguous(block: Block, access: Read, guards: Sequence[Index], axis: str, extent: int, width: int) -> bool:
+    """Whether each aligned run of `width` along the axis is adjacent and aligned in memory, and guarded as one."""
+    run = {axis: ix.counter("%run", -(-extent // width)) * width + ix.counter("%item", width)}
+    moved = access.substitute(run)
+    assert isinstance(moved, Read)
+    parts = offset(block, moved).split("%item")
+    if parts is None or parts[0] != 1 or not ix.divisible(parts[1], width):
+        return False
+    return all(uniform(guard, width) for guard in (*bounds(block, moved), *(g.substitute(run) for g in guards)))
+
+
+def uniform(guard: Index, width: int) -> bool:
+    return "%item" not in guard.names or ix.nonnegative(guard) or "%item" not in (guard // width).names
+
+
+def vector_width(block: Block, access: Read, guards: Sequence[Index], axis: str, extent: int, run: int) -> int:
+    """The most elements that one instruction moves, of a thread's `run` adjacent ones."""
+    width = math.gcd(run, VECTOR_BYTES // block.item_bytes(access))
+    while width > 1 and not contiguous(block, access, guards, axis, extent, width):
+        width //= 2
+    return width
+
+
+def by_stride(access: Read, axes: Sequence[Axis]) -> list[Axis]:
+    """The axes that the access moves along, from the one that is adjacent in memory outwards."""
+
+    def stride(axis: Axis) -> tuple[int, int]:
+        depth = max(d for d, at in enumerate(access.subscripts) if axis.name in at.names)
+        parts = access.subscripts[depth].split(axis.name)
+        return -depth, abs(parts[0].value or 1 << 30) if parts else 1
+
+    used = access.variables()
+    return sorted((axis for axis in reversed(axes) if axis.name in used and axis.extent != 1), key=stride)
+
+
+def points(axes: Iterable[Axis]) -> float:
+    """How many points a box has at most."""
+    return math.prod(max(axis.extent.interval[1], 0) for axis in axes)

@@ -1,0 +1,96 @@
+"""Put a barrier wherever threads may meet in memory, across iterations too."""
+
+from dataclasses import dataclass, replace
+
+from xform.lower.block import Block
+from xform.lower.ops import (
+    AsyncCopy,
+    Barrier,
+    Body,
+    Loop,
+    Nested,
+    Operation,
+    Product,
+    TensorCopy,
+    Wait,
+    When,
+    Work,
+    data_reads,
+    works,
+)
+from xform.lower.storage import overlapping
+
+
+@dataclass(frozen=True)
+class _Since:
+    """What has happened since the last barrier, and what TMA stores may still be reading."""
+
+    read: frozenset[str] = frozenset()
+    written: frozenset[str] = frozenset()
+    leaving: frozenset[str] = frozenset()
+
+    def __or__(self, other: "_Since") -> "_Since":
+        return _Since(self.read | other.read, self.written | other.written, self.leaving | other.leaving)
+
+
+def insert_barriers(block: Block, body: Body) -> Body:
+    placed, since = _Placer(block, body).run(body, _Since())
+    return (*placed, Wait("store", 0)) if since.leaving else placed
+
+
+class _Placer:
+    def __init__(self, block: Block, body: Body) -> None:
+        self.block = block
+        self.memory = block.private - block.registers.keys()
+        self.filled = {name for ring in block.rings for name in ring.buffers}  # their own barriers order these
+        engines = [
+            w for w in works(body) if isinstance(w, TensorCopy) or isinstance(w, Product) and w.instruction.asynchronous
+        ]
+        self.read_by_engines = {name for work in engines for name in work.reads()}
+
+    def run(self, body: Body, since: _Since) -> tuple[Body, _Since]:
+        ops: list[Operation] = []
+        for op in body:
+            reads, writes = self._effects(op)
+            # A barrier that the first operation under a condition needs is more use outside it.
+            first = self._effects(op.body[0]) if isinstance(op, When) and op.body else (reads, writes)
+            clobbered = overlapping(self.block, first[1])
+            if clobbered & since.leaving:
+                ops.append(Wait("store", 0))
+                since = _Since(since.read | since.leaving, since.written)
+            if (
+                isinstance(op, Barrier)
+                or (reads | first[0]) & since.written
+                or clobbered & (since.read | since.written)
+            ):
+                ops.append(Barrier(fence=bool(since.written & self.read_by_engines)))
+                since = _Since(leaving=since.leaving)
+            if isinstance(op, Barrier):
+                continue
+            since |= self._left_by(op, reads, writes)
+            if isinstance(op, Nested):
+                op, since = self._nested(op, since)
+            ops.append(op)
+        return tuple(ops), since
+
+    def _nested(self, op: Nested, since: _Since) -> tuple[Nested, _Since]:
+        while True:
+            inner, after = self.run(op.body, since)
+            if not isinstance(op, Loop) or since | after == since:
+                return replace(op, body=inner), since | after
+            since |= after
+
+    def _effects(self, op: Operation) -> tuple[set[str], set[str]]:
+        if isinstance(op, Nested):
+            return {read.tensor for read in data_reads(op.controls())} & self.memory, set()
+        if isinstance(op, Work):
+            return op.reads() & self.memory, op.writes() & self.memory - self.filled
+        return set(), set()
+
+    @staticmethod
+    def _left_by(op: Operation, reads: set[str], writes: set[str]) -> _Since:
+        if isinstance(op, Wait):
+            return _Since(written=frozenset(op.buffers))
+        if isinstance(op, TensorCopy):
+            return _Since(leaving=frozenset(reads))
+        return _Since(frozenset(reads), frozenset(() if isinstance(op, AsyncCopy) else writes))

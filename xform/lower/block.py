@@ -1,0 +1,71 @@
+"""What the passes know of the launch that they are lowering."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from xform.ir import index as ix
+from xform.ir.dtypes import BYTES, widened
+from xform.ir.expr import Axis, Read
+from xform.ir.index import Index
+from xform.ir.nest import Buffer, Launch
+from xform.lower.ops import Ring
+from xform.lower.plan import Report
+from xform.targets import Target
+from xform.targets.layout import Fragment, SharedLayout
+
+BLOCK = ix.var("%block", 0, 2**31 - 2)
+BLOCKS = ix.var("%blocks", 1, 2**31 - 1)
+WARPGROUP = 128
+
+
+@dataclass
+class Block:
+    target: Target
+    launch: Launch
+    buffers: dict[str, Buffer]
+    private: set[str]  # buffers that other blocks do not see; one in global space has a copy a block
+    threads: int = 0  # that compute; a producer warpgroup comes on top
+    roles: bool = False
+    registers: dict[str, Fragment] = field(default_factory=dict)
+    tiles: dict[str, SharedLayout] = field(default_factory=dict)
+    offsets: dict[str, int] = field(default_factory=dict)
+    panel_limits: dict[str, int] = field(default_factory=dict)  # of tiles that descriptors read, in elements
+    rings: list[Ring] = field(default_factory=list)
+    counters: list[Index] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    reports: list[Report] = field(default_factory=list)
+    names: set[str] = field(default_factory=set)
+
+    @property
+    def cluster(self) -> int:
+        return max((loop.marks.cluster for loop in self.launch.grid), default=1)
+
+    def fresh(self, stem: str) -> str:
+        name, number = stem, 1
+        while name in self.names or name in self.buffers:
+            number += 1
+            name = f"{stem}{number}"
+        self.names.add(name)
+        return name
+
+    def declare(self, stem: str, dtype: str, axes: Sequence[Axis], space: str = "any") -> Read:
+        """A new private buffer over these axes, and the access to it by them."""
+        name = self.fresh(stem)
+        self.buffers[name] = Buffer(name, dtype, tuple(axis.extent for axis in axes), space)
+        self.private.add(name)
+        return Read(name, tuple(axis.var for axis in axes), widened(dtype))
+
+    def dtype(self, access: Read) -> str:
+        return self.buffers[access.tensor].dtype
+
+    def item_bytes(self, access: Read) -> int:
+        return BYTES[self.dtype(access)]
+
+    def words(self, buffers: Iterable[str]) -> int:
+        """The 32-bit registers that those of these buffers which are in registers take in each thread."""
+        held = (name for name in buffers if name in self.registers)
+        return sum(-(-self.registers[name].registers * BYTES[self.buffers[name].dtype] // 4) for name in held)
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)

@@ -1,0 +1,1 @@
+"""Operations on tiles to the statements that each thread runs."""

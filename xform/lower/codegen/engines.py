@@ -1,0 +1,107 @@
+"""The copy engines: cp.async, and TMA with its barriers."""
+
+import math
+from dataclasses import replace
+
+from xform.ir.index import Index
+from xform.lower.access import by_stride, copied, offset
+from xform.lower.block import BLOCK
+from xform.lower.codegen.maps import padded
+from xform.lower.codegen.transfers import Held, located
+from xform.lower.codegen.writer import Writer
+from xform.lower.copies import copy_width, piece_corner, piece_count
+from xform.lower.ops import Acquire, AsyncCopy, Fill, Release, Ring, RingUse, TensorCopy
+from xform.lower.plan import TensorMapArgument
+from xform.lower.rings import BARRIER_BYTES
+from xform.lower.thread import Symbol
+from xform.targets.layout import Fragment, first_holder
+
+
+def write_async_copy(out: Writer, copy: AsyncCopy) -> None:
+    block, layout = out.block, copy.layout
+    width, axes = copy_width(block, copy), list(layout)
+    assign, padding = padded(out, copy.assign, layout)
+    # A condition that is known to fail leaves no read, but the tile must still be zeroed.
+    source, conditions = copied(block, assign) or copied(block, copy.assign) or (assign.target, [])
+    leading = [(axes.index(axis.name), None) for axis in by_stride(assign.target, assign.axes)[:1]]
+    box = Held("", "", tuple(axes), Fragment.of(list(layout.values()), leading))
+    with out.unrolled(box.fragment.registers // width) as number:
+        at = box.coordinates(out.thread, number * width)
+        with out.when(
+            guard.substitute(at) for guard in (*padding, *first_holder(layout.values(), out.thread, block.threads))
+        ):
+            tile, to, _ = located(out, assign.target, (), at)
+            out.call("xf_copy_async", tile, to, *located(out, source, conditions, at), template=(width,))
+
+
+def initialise(out: Writer, ring: Ring) -> None:
+    block = out.block
+    readers = block.threads // block.target.lanes if ring.elected else block.threads
+    with out.unrolled(ring.slots) as slot:
+        out.call("xf_mbar_init", Symbol(ring.name), slot * BARRIER_BYTES, 1)
+        if ring.reused:
+            arrivals = readers * (block.cluster if ring.multicast else 1)
+            out.call("xf_mbar_init", Symbol(ring.name), (slot + ring.slots) * BARRIER_BYTES, arrivals)
+
+
+def write_fill(out: Writer, fill: Fill) -> None:
+    block = out.block
+    with out.when([] if block.roles else [-out.thread]):
+        if fill.ring.reused:
+            out.call("xf_mbar_wait", *_empty(fill), (fill.use // fill.ring.slots + 1) % 2)
+        arriving = sum(piece_count(c) * math.prod(c.box) * block.item_bytes(c.tile) for c in fill.copies)
+        out.call("xf_mbar_expect", *_full(fill), arriving)
+        for copy in fill.copies:
+            share = block.cluster if copy.multicast else 1
+            with out.unrolled(piece_count(copy) // share) as number:
+                tile, coordinates = _piece(out, copy, number * share + BLOCK % share)
+                ranks = [2**share - 1] if copy.multicast else []
+                name = "xf_tma_multicast" if copy.multicast else "xf_tma_load"
+                out.call(name, *tile, _tensor_map(out, copy), *_full(fill), *ranks, *coordinates)
+
+
+def write_acquire(out: Writer, acquire: Acquire) -> None:
+    out.call("xf_mbar_wait", *_full(acquire), acquire.use // acquire.ring.slots % 2)
+
+
+def write_release(out: Writer, release: Release) -> None:
+    ring, cluster = release.ring, out.block.cluster
+    if not ring.multicast:
+        with out.when([-out.lane] if ring.elected else []):
+            out.call("xf_mbar_arrive", *_empty(release))
+    elif ring.elected:
+        with out.when([cluster - 1 - out.lane]):
+            out.call("xf_mbar_arrive_at", *_empty(release), out.lane)
+    else:
+        with out.unrolled(cluster) as rank:
+            out.call("xf_mbar_arrive_at", *_empty(release), rank)
+
+
+def write_tensor_store(out: Writer, copy: TensorCopy) -> None:
+    with out.when([-out.thread]):
+        with out.unrolled(piece_count(copy)) as number:
+            tile, coordinates = _piece(out, copy, number)
+            out.call("xf_tma_store", *tile, _tensor_map(out, copy), *coordinates)
+        out.call("xf_tma_commit")
+
+
+def _full(op: RingUse) -> tuple[Symbol, Index]:
+    return Symbol(op.ring.name), op.use % op.ring.slots * BARRIER_BYTES
+
+
+def _empty(op: RingUse) -> tuple[Symbol, Index]:
+    return Symbol(op.ring.name), (op.use % op.ring.slots + op.ring.slots) * BARRIER_BYTES
+
+
+def _piece(out: Writer, copy: TensorCopy, number: Index) -> tuple[tuple[Symbol, Index], list[Index]]:
+    corner = piece_corner(copy, number)
+    tile = replace(copy.tile, subscripts=tuple(at.substitute(corner) for at in copy.tile.subscripts))
+    start = offset(out.block, tile) * out.block.item_bytes(tile)
+    return (Symbol(tile.tensor), start), [at.substitute(corner) for at in reversed(copy.tensor.subscripts)]
+
+
+def _tensor_map(out: Writer, copy: TensorCopy) -> Symbol:
+    buffer, tile = out.block.buffers[copy.tensor.tensor], out.block.tiles[copy.tile.tensor]
+    name, swizzle = f"{copy.tile.tensor}:map", tile.panel * tile.item_bytes if tile.swizzle else 0
+    out.maps[name] = TensorMapArgument(name, buffer.name, buffer.dtype, buffer.shape, copy.box, swizzle)
+    return Symbol(name)

@@ -1,0 +1,218 @@
+"""An assignment as one thread does it: load what it reads, compute each of its elements, store."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from xform.ir import index as ix
+from xform.ir.dtypes import HALVES
+from xform.ir.expr import COMPARISONS, Cast, Const, Expr, IndexValue, Op, Read, as_guards, identity, op
+from xform.ir.index import Index
+from xform.ir.nest import Assign
+from xform.lower.access import copied
+from xform.lower.codegen.transfers import Held, load, located, resident, store, temporary, widen, with_data
+from xform.lower.codegen.writer import Writer
+from xform.lower.ops import Map
+from xform.lower.thread import Call, Clear, Set
+from xform.targets.layout import Fragment, Layout, first_holder
+
+COMBINERS = {"sum": "add", "max": "maximum", "min": "minimum", "peak": "peak"}
+_TRUE = Const(True, "bool")
+
+
+def padded(out: Writer, assign: Assign, layout: Layout) -> tuple[Assign, list[Index]]:
+    """The assignment over its layout's whole extent, less what is settled here; and the guards of its true box."""
+    wide = {name: ix.counter(name, spread.extent) for name, spread in layout.items()}
+    padding = out.unproven(axis.extent - 1 - wide[axis.name] for axis in assign.axes)
+    if padding:
+        assign = assign.substitute(wide)
+    return replace(assign, value=assign.value.rewrite(lambda node: _settled(out, node))), padding
+
+
+def write_map(out: Writer, work: Map) -> None:
+    assert work.layout is not None
+    block, layout = out.block, work.layout
+    assign, padding = padded(out, work.assign, layout)
+    target = assign.target
+    in_registers = target.tensor in block.registers
+    holder = [] if in_registers else out.unproven(first_holder(layout.values(), out.thread, block.threads))
+    guards = [*out.unproven(assign.guards), *padding]
+    if _write_copy(out, assign, layout, guards, padding, holder):
+        return
+    if (
+        in_registers
+        and not assign.combine
+        and isinstance(assign.value, Const)
+        and str(assign.value.value) in ("0", "0.0")
+    ):
+        out.add(Clear(target.tensor))
+        return
+
+    sources: dict[Read, Held] = {}
+    for read, savings in _needed(assign.value).items():
+        if read.tensor in block.registers:
+            sources[read] = resident(out, read)
+        else:
+            sources[read] = temporary(out, read, layout)
+            unused = layout.keys() - read.variables()
+            optional = [g for g in (*savings, *padding) if not g.names & unused and "~data(" not in g.key]
+            load(out, sources[read], read, holder, optional)
+    if assign.atomic:
+        _write_atomics(out, assign, layout, sources, [*guards, *holder])
+        return
+    result = resident(out, target) if in_registers else temporary(out, target, layout)
+    if assign.combine and not in_registers:
+        load(out, result, target, [*guards, *holder])
+    # A guard on the result's own axes spoils only results that nobody uses.
+    kept, reduced = target.variables() & layout.keys(), {axis.name for axis in assign.reduced}
+    masks = [guard for guard in guards if guard.names & reduced or not guard.names & kept] if in_registers else []
+    _compute(out, assign, layout, sources, result, masks)
+    if not in_registers:
+        store(out, result, target, [*guards, *holder])
+
+
+def _write_copy(
+    out: Writer, assign: Assign, layout: Layout, guards: list[Index], padding: list[Index], holder: list[Index]
+) -> bool:
+    """Bits that move unchanged go straight to or from their registers."""
+    block, target, found = out.block, assign.target, copied(out.block, assign)
+    if found is None or any(s.extent > 1 and name not in found[0].variables() for name, s in layout.items()):
+        return False
+    source, conditions = found
+    units: Mapping[str, int] = {name: 0 for name, spread in layout.items() if spread.extent == 1}
+    source_at, target_at = (
+        access.with_indices(tuple(at.substitute(units) for at in access.subscripts)) for access in (source, target)
+    )
+    assert isinstance(source_at, Read) and isinstance(target_at, Read)
+    conditions, guards = ([guard.substitute(units) for guard in each] for each in (conditions, guards))
+    if source.tensor in block.registers:
+        if conditions or target.tensor in block.registers:
+            return False
+        store(out, resident(out, source), target_at, [*guards, *holder])
+    elif target.tensor in block.registers:
+        load(out, resident(out, target), source_at, conditions, padding)
+    else:
+        held = temporary(out, source_at, layout)
+        load(out, held, source_at, [*conditions, *holder], padding)
+        store(out, held, target_at, [*guards, *holder])
+    return True
+
+
+def _box(layout: Layout, paired: str | None = None) -> Held:
+    """Numbers every point of the box that a thread has."""
+    axes = list(layout)
+    leading = [(axes.index(paired), 2)] if paired else []
+    return Held("", "", tuple(axes), Fragment.of(list(layout.values()), leading))
+
+
+def _compute(
+    out: Writer, assign: Assign, layout: Layout, sources: dict[Read, Held], result: Held, masks: list[Index]
+) -> None:
+    order = result.fragment.order
+    paired = result.axes[order[0][0]] if result.dtype in HALVES and order and order[0][1] % 2 == 0 else None
+    box, step = _box(layout, paired), 2 if paired else 1
+
+    def value_at(slot: Index) -> Expr:
+        value = _element(out, assign.value, box, slot, sources)
+        if not assign.combine:
+            return value
+        at = box.coordinates(out.thread, slot)
+        if (mask := out.condition(with_data(out, guard.substitute(at)) for guard in masks)) != _TRUE:
+            value = op("where", mask, value, identity(assign.combine, value.dtype))
+        return op(COMBINERS[assign.combine], widen(result.element(box.numbers(slot))), value)
+
+    with out.unrolled(box.fragment.registers // step) as number:
+        values = [value_at(number * step + item) for item in range(step)]
+        register = result.element(box.numbers(number * step))
+        if paired:
+            out.add(Set(register, _pair(values, result.dtype), pair=True))
+        else:
+            out.add(Set(register, _narrowed(values[0], result.dtype)))
+
+
+def _write_atomics(out: Writer, assign: Assign, layout: Layout, sources: dict[Read, Held], guards: list[Index]) -> None:
+    box = _box(layout)
+    with out.unrolled(box.fragment.registers) as slot:
+        base, where, condition = located(out, assign.target, guards, box.coordinates(out.thread, slot))
+        value = _narrowed(_element(out, assign.value, box, slot, sources), out.block.dtype(assign.target))
+        out.call(f"xf_atomic_{'max' if assign.combine == 'peak' else assign.combine}", base, where, value, condition)
+
+
+def _element(out: Writer, value: Expr, box: Held, slot: Index, sources: dict[Read, Held]) -> Expr:
+    numbers, at = box.numbers(slot), box.coordinates(out.thread, slot)
+
+    def lowered(node: Expr) -> Expr:
+        if isinstance(node, Read):
+            return widen(sources[node].element(numbers))
+        if isinstance(node, IndexValue):
+            return IndexValue(with_data(out, node.index.substitute(at)))
+        return node.with_children(tuple(map(lowered, node.children())))
+
+    return lowered(value)
+
+
+def _unrounded(value: Expr, dtype: str) -> Expr:
+    """The value without a last rounding to the type that it is about to be stored in."""
+    match value:
+        case Cast(inner, to) if to == dtype and inner.dtype == "f32":
+            return inner
+        case Op("where", (condition, a, b)):
+            return op("where", condition, _unrounded(a, dtype), _unrounded(b, dtype))
+    return value
+
+
+def _bits(value: Expr, dtype: str) -> Expr | None:
+    """The stored element, if the value is only that, widened."""
+    widened_only = isinstance(value, Call) and value.name == f"xf_from_{dtype}"
+    return value.args[0] if isinstance(value, Call) and widened_only and isinstance(value.args[0], Expr) else None
+
+
+def _narrowed(value: Expr, dtype: str) -> Expr:
+    if dtype in HALVES:
+        value = _unrounded(value, dtype)
+        real = value if value.dtype in ("f32", "f64") else Cast(value, "f64")
+        return _bits(value, dtype) or Call(f"xf_to_{dtype}", (real,), dtype=dtype)
+    return value if value.dtype == dtype else Cast(value, dtype)
+
+
+def _pair(values: Sequence[Expr], dtype: str) -> Expr:
+    values = [_unrounded(value, dtype) for value in values]
+    if all(value.dtype == "f32" and not _bits(value, dtype) for value in values):
+        return Call(f"xf_pack_{dtype}", tuple(values), dtype="u32")
+    return Call("pair", tuple(_narrowed(value, dtype) for value in values), dtype="u32")
+
+
+def _settled(out: Writer, node: Expr) -> Expr:
+    """Decide the conditions that are known here."""
+    match node:
+        case Op(name, _) if name in COMPARISONS:
+            for truth in (True, False):
+                guards, exact = as_guards(node, truth)
+                if exact and not out.unproven(guards):
+                    return Const(truth, "bool")
+        case Op("not", (Const(truth),)):
+            return Const(not truth, "bool")
+        case Op("and" | "or" as name, (Const(truth), other) | (other, Const(truth))):
+            return other if bool(truth) == (name == "and") else Const(bool(truth), "bool")
+        case Op("where", (Const(truth), a, b)):
+            return a if truth else b
+    return node
+
+
+def _needed(value: Expr) -> dict[Read, list[Index]]:
+    """Each read, with guards that hold wherever its value is used."""
+
+    def visit(node: Expr, path: list[Index]) -> Iterator[tuple[Read, list[Index]]]:
+        if isinstance(node, Read):
+            yield node, path
+        elif isinstance(node, Op) and node.name == "where":
+            yield from visit(node.args[0], path)
+            yield from visit(node.args[1], path + as_guards(node.args[0], True)[0])
+            yield from visit(node.args[2], path + as_guards(node.args[0], False)[0])
+        else:
+            for child in node.children():
+                yield from visit(child, path)
+
+    needed: dict[Read, list[Index]] = {}
+    for read, path in visit(value, []):
+        needed[read] = [guard for guard in needed[read] if guard in path] if read in needed else path
+    return needed

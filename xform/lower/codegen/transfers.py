@@ -1,0 +1,176 @@
+"""Move a tile between memory and registers with the widest instructions that its layout allows."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from xform.ir import index as ix
+from xform.ir.dtypes import HALVES
+from xform.ir.expr import Cast, Expr, IndexValue, Read, rewrite_data
+from xform.ir.index import Index
+from xform.lower.access import bounds, contiguous, offset, uniform, vector_width
+from xform.lower.codegen.writer import Writer
+from xform.lower.thread import Call, Declare, Let, Register, Symbol
+from xform.targets.layout import Digit, Fragment, Layout
+
+
+@dataclass(frozen=True)
+class Held:
+    """A register array, with the axis that runs along each of its dimensions."""
+
+    name: str
+    dtype: str
+    axes: tuple[str | None, ...]
+    fragment: Fragment
+
+    def slot(self, numbers: Mapping[str, Index]) -> Index:
+        return self.fragment.slot([numbers.get(axis or "", ix.const(0)) for axis in self.axes])
+
+    def element(self, numbers: Mapping[str, Index]) -> Register:
+        return Register(self.name, self.slot(numbers), self.dtype)
+
+    def numbers(self, slot: Index) -> dict[str, Index]:
+        return {axis: number for axis, number in zip(self.axes, self.fragment.numbers(slot), strict=True) if axis}
+
+    def coordinates(self, thread: Index, slot: Index) -> dict[str, Index]:
+        spreads = zip(self.axes, self.fragment.spreads, self.fragment.numbers(slot), strict=True)
+        return {axis: spread.coordinate(thread, number) for axis, spread, number in spreads if axis}
+
+
+def resident(out: Writer, access: Read) -> Held:
+    """A tile that lives in registers."""
+    axes = tuple(at.name for at in access.subscripts)
+    return Held(access.tensor, out.block.dtype(access), axes, out.block.registers[access.tensor])
+
+
+def temporary(out: Writer, access: Read, layout: Layout, leading: Sequence[tuple[str, int | None]] = ()) -> Held:
+    """Registers for an access, in the order that suits its memory unless one is given."""
+    used = access.variables()
+    axes = [name for name in layout if name in used]
+    if not leading and (pair := _matrix_axes(out, access, layout, axes)):
+        leading = [(pair[0], 2), *([(pair[1], 2)] if layout[pair[1]].registers % 2 == 0 else []), (pair[0], None)]
+    elif not leading and axes:
+        widths = {a: vector_width(out.block, access, (), a, layout[a].extent, layout[a].run) for a in reversed(axes)}
+        leading = [(max(widths, key=widths.__getitem__), None)]
+    fragment = Fragment.of([layout[name] for name in axes], [(axes.index(name), size) for name, size in leading])
+    held = Held(out.temporary("v"), out.block.dtype(access), tuple(axes), fragment)
+    out.add(Declare(held.name, held.dtype, fragment.registers))
+    return held
+
+
+def load(out: Writer, held: Held, access: Read, guards: Sequence[Index] = (), savings: Sequence[Index] = ()) -> None:
+    """Zeros where a guard fails. Where one of `savings` fails the value is not needed."""
+    _transfer(out, held, access, guards, savings, "load")
+
+
+def store(out: Writer, held: Held, access: Read, guards: Sequence[Index]) -> None:
+    _transfer(out, held, access, guards, (), "store")
+
+
+def address(out: Writer, access: Read) -> tuple[Symbol, Index | Expr]:
+    """The pointer and element offset, or the tile and swizzled byte offset."""
+    tile, flat = out.block.tiles.get(access.tensor), offset(out.block, access)
+    if tile is None:
+        return Symbol(access.tensor), flat
+    flat *= tile.item_bytes
+    if tile.swizzle is None:
+        return Symbol(access.tensor), flat
+    # Whole periods pass through the swizzle, so most accesses differ by a constant that the instruction holds.
+    swizzle = tile.swizzle
+    low = Index({monomial: factor for monomial, factor in flat.terms if factor % swizzle.period})
+    swizzled = Call("xf_swizzle", (low,), (swizzle.bits, swizzle.to, swizzle.source), "i32")
+    return Symbol(access.tensor), Call("+", (swizzled, flat - low), dtype="i32") if flat != low else swizzled
+
+
+def located(out: Writer, access: Read, guards: Sequence[Index], at: Mapping[str, Index]) -> tuple[Expr | Index, ...]:
+    """The base, the offset and the predicate of an access at these coordinates."""
+    unproven = out.unproven([*bounds(out.block, access), *guards])
+    cache: dict[Expr, Expr] = {}
+    subscripts = tuple(with_data(out, subscript.substitute(at), cache) for subscript in access.subscripts)
+    condition = out.condition(with_data(out, guard.substitute(at), cache) for guard in unproven)
+    return *address(out, Read(access.tensor, subscripts, access.dtype)), condition
+
+
+def with_data(out: Writer, index: Index, cache: dict[Expr, Expr] | None = None) -> Index:
+    """The index, with each element that it reads fetched into a variable first."""
+    known = {} if cache is None else cache
+
+    def rule(node: Expr) -> Expr:
+        if not isinstance(node, Read):
+            return node
+        if node not in known:
+            dtype, shared = out.block.dtype(node), node.tensor in out.block.tiles
+            fetched = Call(
+                "xf_read_shared" if shared else "xf_read", located(out, node, (), {}), (dtype,) * shared, dtype
+            )
+            name = out.temporary("fetched")
+            if node.dtype == "i64":
+                variable = ix.var(name, -(2**31), 2**31 - 1) if dtype == "i32" else ix.var(name)
+                out.add(Let(variable, fetched))
+                known[node] = IndexValue(variable)
+            else:
+                out.add(Let(Symbol(name, node.dtype), widen(fetched)))
+                known[node] = Symbol(name, node.dtype)
+        return known[node]
+
+    return rewrite_data(index, rule) if "~data(" in index.key else index
+
+
+def widen(stored: Expr) -> Expr:
+    if stored.dtype in HALVES:
+        return Call(f"xf_from_{stored.dtype}", (stored,), dtype="f32")
+    return Cast(stored, "i64") if stored.dtype == "i32" else stored
+
+
+def _transfer(
+    out: Writer, held: Held, access: Read, guards: Sequence[Index], savings: Sequence[Index], verb: str
+) -> None:
+    block, fragment = out.block, held.fragment
+    guards = out.unproven(guards)
+    if not guards and _as_matrices(out, held, access, verb):
+        return
+    width = 1
+    if fragment.order:
+        dimension, size = fragment.order[0]
+        axis, spread = held.axes[dimension] or "", fragment.spreads[dimension]
+        width = vector_width(block, access, guards, axis, spread.extent, math.gcd(size, spread.run))
+        run = {axis: ix.counter("%run", spread.extent // width) * width + ix.counter("%item", width)}
+        savings = [guard for guard in savings if uniform(guard.substitute(run), width)]
+    shared = access.tensor in block.tiles
+    with out.unrolled(fragment.registers // width) as number:
+        place = located(
+            out, access, [*guards, *(() if shared else savings)], held.coordinates(out.thread, number * width)
+        )
+        out.call(f"xf_{verb}{'_shared' * shared}", Symbol(held.name), number * width, *place, template=(width,))
+
+
+def _matrix_axes(out: Writer, access: Read, layout: Layout, axes: Sequence[str]) -> tuple[str, str] | None:
+    """The axes of the column pairs and the rows, if each word of a warp is an 8x8 matrix of a shared tile."""
+    block = out.block
+    if block.target.vendor != "nvidia" or access.tensor not in block.tiles or block.item_bytes(access) != 2:
+        return None
+    columns = [axis for axis in axes if layout[axis].starts_with(Digit(2), Digit(4, 1))]
+    rows = [axis for axis in axes if layout[axis].starts_with(Digit(8, 4))]
+    return (columns[0], rows[0]) if columns and rows else None
+
+
+def _as_matrices(out: Writer, held: Held, access: Read, verb: str) -> bool:
+    block, fragment = out.block, held.fragment
+    layout = {axis: spread for axis, spread in zip(held.axes, fragment.spreads, strict=True) if axis}
+    pair = _matrix_axes(out, access, layout, list(layout))
+    if pair is None or (verb == "store" and not block.target.tensor_copy) or out.unproven(bounds(block, access)):
+        return False
+    columns, rows = pair
+    along = next((axis for axis in pair if contiguous(block, access, (), axis, layout[axis].extent, 8)), None)
+    if along is None or held.axes[fragment.order[0][0]] != columns:
+        return False
+    matrices = math.gcd(fragment.registers // 2, 4)
+    with out.unrolled(fragment.registers // 2 // matrices) as number:
+        # Each lane names one row of one matrix.
+        word = number * matrices + out.lane // 8 % matrices
+        at = held.coordinates(out.thread - out.lane, word * 2)
+        at[rows if along == columns else columns] += out.lane % 8
+        tile, where, _ = located(out, access, (), at)
+        name = "xf_ldmatrix" if verb == "load" else "xf_stmatrix"
+        out.call(name, Symbol(held.name), number * matrices * 2, tile, where, template=(matrices, along == rows))
+    return True

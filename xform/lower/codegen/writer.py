@@ -1,0 +1,75 @@
+"""Collects a thread's statements, and knows what holds at the point being written."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import count
+
+from xform.ir import index as ix
+from xform.ir.expr import Const, Expr, all_nonnegative
+from xform.ir.index import Index
+from xform.lower.access import implies
+from xform.lower.block import WARPGROUP, Block
+from xform.lower.plan import TensorMapArgument
+from xform.lower.thread import Call, For, If, Statement
+
+
+class Writer:
+    def __init__(self, block: Block) -> None:
+        self.block = block
+        self.lane = ix.counter("%lane", block.target.lanes)
+        self.warp = ix.counter("%warp", block.threads // block.target.lanes)
+        self.thread = self.warp * block.target.lanes + self.lane
+        self.warpgroup = self.warp // (WARPGROUP // block.target.lanes)
+        self.facts: list[Index] = []
+        self.maps: dict[str, TensorMapArgument] = {}
+        self._lists: list[list[Statement]] = [[]]
+        self._numbers = count(1)
+        self._depth = 0
+
+    def add(self, statement: Statement) -> None:
+        self._lists[-1].append(statement)
+
+    def call(self, name: str, *args: Expr | Index | int, template: tuple[int | bool | str, ...] = ()) -> None:
+        self.add(Call(name, tuple(ix.const(arg) if isinstance(arg, int) else arg for arg in args), template))
+
+    def temporary(self, stem: str) -> str:
+        return f"%{stem}{next(self._numbers)}"
+
+    def holds(self, guard: Index) -> bool:
+        return implies(self.facts, guard)
+
+    def unproven(self, guards: Iterable[Index]) -> list[Index]:
+        return [guard for guard in dict.fromkeys(guards) if not self.holds(guard)]
+
+    def condition(self, guards: Iterable[Index]) -> Expr:
+        unproven = self.unproven(guards)
+        return Const(False, "bool") if any(guard.interval[1] < 0 for guard in unproven) else all_nonnegative(unproven)
+
+    @contextmanager
+    def collecting(self) -> Iterator[list[Statement]]:
+        collected: list[Statement] = []
+        self._lists.append(collected)
+        yield collected
+        self._lists.pop()
+
+    @contextmanager
+    def unrolled(self, trips: int) -> Iterator[Index]:
+        if trips == 1:
+            yield ix.const(0)
+            return
+        variable = ix.counter(f"%i{self._depth}", trips)
+        self._depth += 1
+        with self.collecting() as body:
+            yield variable
+        self._depth -= 1
+        self.add(For(variable, ix.const(0), ix.const(trips), tuple(body)))
+
+    @contextmanager
+    def when(self, guards: Iterable[Index]) -> Iterator[None]:
+        condition = self.condition(guards)
+        with self.collecting() as body:
+            yield
+        if condition == Const(True, "bool"):
+            self._lists[-1].extend(body)
+        else:
+            self.add(If(condition, tuple(body)))

@@ -1,0 +1,142 @@
+"""Pick the instruction for each copy between global and shared memory: TMA, else cp.async, else plain."""
+
+import math
+from collections import Counter
+from dataclasses import replace
+
+from xform.ir import index as ix
+from xform.ir.expr import Read
+from xform.ir.index import Index
+from xform.lower.access import VECTOR_BYTES, bounds, by_stride, copied, implies, vector_width
+from xform.lower.block import Block
+from xform.lower.ops import AsyncCopy, Body, Loop, Map, Operation, TensorCopy, Work, expand, walk, when, works
+
+_LONGEST_BOX, _HIGHEST_RANK, _MOST_PIECES = 256, 5, 32
+
+
+def is_inbound(block: Block, op: Operation) -> bool:
+    """A copy into shared memory that depends on nothing the block computes, and so can run early."""
+    return (
+        isinstance(op, Work)
+        and op.assign.target.tensor in block.tiles
+        and copied(block, op.assign) is not None
+        and not op.reads() & block.private
+    )
+
+
+def choose_instructions(block: Block, body: Body) -> Body:
+    writers = Counter(work.assign.target.tensor for work in works(body))
+
+    def rule(work: Operation) -> Body:
+        if not isinstance(work, Map) or not (found := copied(block, work.assign)):
+            return (work,)
+        (source, guards), target = found, work.assign.target
+        if is_inbound(block, work) and writers[target.tensor] == 1:
+            if block.target.tensor_copy:
+                box = _box(block, work, source, target, guards)
+                if isinstance(box, tuple):
+                    return (_shared_by_cluster(block, TensorCopy(replace(work.assign, value=source), box, True), body),)
+                block.note(f"{target.tensor} is not copied by TMA: {box}")
+            if block.target.async_copy and work.layout is not None:
+                if copy_width(block, work) * block.item_bytes(source) >= 4:
+                    return (AsyncCopy(work.assign, work.layout),)
+                block.note(f"{target.tensor} is copied an element at a time: its rows are not aligned")
+        elif block.target.tensor_copy and source.tensor in block.tiles and target.tensor not in block.private:
+            axes = {axis.name for axis in work.assign.axes if axis.extent != 1}
+            inner = [guard for guard in work.assign.guards if guard.names & axes]
+            box = _box(block, work, target, source, inner)
+            if isinstance(box, tuple) and not guards and all(ix.nonnegative(at) for at in target.subscripts):
+                corner = {axis.name: 0 for axis in work.assign.axes}
+                outer = [guard.substitute(corner) for guard in work.assign.guards if guard not in inner]
+                return when(outer, [TensorCopy(work.assign, box, False)])
+        return (work,)
+
+    return expand(body, rule)
+
+
+def copy_width(block: Block, copy: Map | AsyncCopy) -> int:
+    """The elements that each instruction moves, along the tile's minor axis."""
+    found, moving = copied(block, copy.assign), by_stride(copy.assign.target, copy.assign.axes)
+    assert found and copy.layout is not None
+    if not moving:
+        return 1
+    name, spread = moving[0].name, copy.layout[moving[0].name]
+    return min(
+        vector_width(block, found[0], found[1], name, spread.extent, spread.run),
+        vector_width(block, copy.assign.target, (), name, spread.extent, spread.run),
+    )
+
+
+def piece_count(copy: TensorCopy) -> int:
+    return math.prod(int(axis.extent) for axis in copy.assign.axes) // math.prod(copy.box)
+
+
+def piece_corner(copy: TensorCopy, number: Index) -> dict[str, Index]:
+    """Where one of the boxes starts, by axis."""
+    corner = {axis.name: ix.const(0) for axis in copy.assign.axes}
+    for at, length in zip(copy.tensor.subscripts, copy.box, strict=True):
+        for axis in copy.assign.axes:
+            if axis.name in at.names:
+                count = int(axis.extent) // length or 1
+                corner[axis.name], number = number % count * length, number // count
+    return corner
+
+
+def _box(block: Block, work: Map, tensor: Read, tile: Read, guards: list[Index]) -> tuple[int, ...] | str:
+    """The box of one piece, or the reason why TMA cannot do this copy."""
+    layout, shape, item = block.tiles[tile.tensor], block.buffers[tensor.tensor].shape, block.item_bytes(tensor)
+    extents = {axis.name: int(axis.extent) for axis in work.assign.axes if axis.extent != 1}
+    if not all(implies(bounds(block, tensor), guard) for guard in guards):
+        return "it has a condition besides the tensor's bounds"
+    if not 1 <= len(shape) <= _HIGHEST_RANK or any(not 0 < extent.interval[1] < 2**31 for extent in shape):
+        return "the tensor is empty, too long, or has more than five axes"
+    if any(max(map(abs, at.interval)) >= 2**31 for at in tensor.subscripts):
+        return "its place depends on data"
+    moving = [[name for name in extents if name in at.names] for at in tensor.subscripts]
+    whole = [(at.name, extent) for at, extent in zip(tile.subscripts, layout.shape, strict=True) if extent > 1]
+    splits = [at.split(names[0]) for at, names in zip(tensor.subscripts, moving, strict=True) if names]
+    if [(name, extents[name]) for names in moving for name in names] != whole or len(splits) != len(extents):
+        return "the region is not a box of the tensor"
+    if not moving[-1] or any(parts is None or parts[0] != 1 for parts in splits):
+        return "the region is not a box of whole rows of the tensor"
+    start = tensor.subscripts[-1].substitute({moving[-1][0]: 0})
+    if not all(ix.divisible(length * item, VECTOR_BYTES) for length in (shape[-1], start, ix.const(layout.panel))):
+        return "its rows do not start on 16-byte boundaries"
+    box = [extents[names[0]] if names else 1 for names in moving[:-1]] + [layout.panel]
+    outermost = next(d for d, length in enumerate(box) if length > 1)
+    while box[outermost] > _LONGEST_BOX and _can_divide(
+        box, outermost, 2, item, layout.alignment, bool(layout.swizzle)
+    ):
+        box[outermost] //= 2
+    if max(box) > _LONGEST_BOX or math.prod(extents.values()) > _MOST_PIECES * math.prod(box):
+        return "the region is too long"
+    return tuple(box)
+
+
+def _can_divide(box: list[int], dimension: int, parts: int, item: int, alignment: int, swizzled: bool) -> bool:
+    minor = dimension == len(box) - 1
+    return box[dimension] % parts == 0 and math.prod(box) * item // parts % alignment == 0 and not (minor and swizzled)
+
+
+def _shared_by_cluster(block: Block, copy: TensorCopy, body: Body) -> TensorCopy:
+    """Where a cluster's blocks all want the same tile, each fetches a part of it for all."""
+    loop = next((loop.name for loop in block.launch.grid if loop.marks.cluster > 1), None)
+    if loop is None or loop in copy.assign.value.variables():
+        return copy
+    name, layout = copy.assign.target.tensor, block.tiles[copy.assign.target.tensor]
+    if any(
+        loop in index.names
+        for op in walk(body)
+        if isinstance(op, Loop) and name in op.writes()
+        for index in op.controls()
+    ):
+        block.note(f"{name} is not multicast: the blocks of a cluster run different iterations")
+        return copy
+    box = list(copy.box)
+    outermost = next(d for d, length in enumerate(box) if length > 1)
+    if piece_count(copy) % block.cluster:
+        if not _can_divide(box, outermost, block.cluster, layout.item_bytes, layout.alignment, bool(layout.swizzle)):
+            block.note(f"{name} is not multicast: it does not divide among {block.cluster} blocks")
+            return copy
+        box[outermost] //= block.cluster
+    return replace(copy, box=tuple(box), multicast=True)

@@ -1,0 +1,218 @@
+"""Give every assignment a layout, and keep in registers the tiles whose users all agree on one."""
+
+import math
+from collections import deque
+from dataclasses import replace
+
+from xform.ir.expr import Const, Read
+from xform.ir.nest import Assign
+from xform.lower.access import VECTOR_BYTES, bounds, by_stride, points, predicated_read, vector_width
+from xform.lower.block import Block
+from xform.lower.boxes import by_priority, is_outer_product, leading_access, through_private_total
+from xform.lower.ops import Body, Map, Nested, Operation, Product, Work, data_reads, each_body, expand, walk, works
+from xform.targets.instructions import Order
+from xform.targets.layout import Digit, Fragment, Layout, Spread
+
+_TOLERATED_PADDING = 1.15
+
+
+def assign_layouts(block: Block, body: Body) -> Body:
+    while True:
+        inference = _Inference(block, body)
+        homeless = {op for op in works(body) if isinstance(op, Product) and op.writes() - inference.held.keys()}
+        if not homeless:
+            break
+        body = _with_own_accumulators(block, body, homeless)
+    block.registers.update(inference.held)
+    for name in sorted(inference.conflicts):
+        block.note(f"{name} changes layout through memory")
+    for name in sorted(block.private - inference.held.keys()):
+        if block.buffers[name].space == "registers":
+            block.note(f"{name} cannot stay in registers: it is not read over the box and layout that it is written in")
+    body = expand(body, lambda op: [replace(op, layout=inference.layouts[op]) if isinstance(op, Map) else op])
+    return each_body(body, _without_cleared_accumulators)
+
+
+def default_layout(block: Block, assign: Assign) -> Layout:
+    """Wide, coalesced accesses; or, for an outer product, a square patch for each thread."""
+    axes, outer = by_priority(block, assign), is_outer_product(assign, block.threads)
+    if not axes:
+        return {}
+    left = {axis.name: int(axis.extent) for axis in axes}
+    width = min(4, _width(block, assign)) if outer else _width(block, assign)
+    digits = {name: [Digit(width if name == axes[0].name else 1)] for name in left}
+    left[axes[0].name] = -(-left[axes[0].name] // width)
+    names = [axis.name for axis in axes if not outer or axis not in assign.reduced]
+    place = 1
+    while place < block.threads:
+        rest = block.threads // place
+        factor = 2 if rest % 2 == 0 else rest
+        waste = {n: -(-left[n] // factor) * factor / left[n] for n in names if left[n] > 1}
+        if not waste:
+            break
+        # Warps go to other axes first: a reduction along the leading one then needs no shared memory.
+        order = sorted(waste, key=lambda n: place >= block.target.lanes and n == names[0])
+        if outer:
+            order.sort(key=lambda n: -left[n] * digits[n][0].size)
+        name = next((n for n in order if waste[n] <= _TOLERATED_PADDING), min(order, key=waste.__getitem__))
+        digits[name].append(Digit(factor, place))
+        left[name] = -(-left[name] // factor)
+        place *= factor
+    return {axis.name: Spread.of(*digits[axis.name], Digit(left[axis.name])) for axis in assign.axes}
+
+
+def fragment_of(access: Read, layout: Layout, order: Order = (), roles: dict[str, str] | None = None) -> Fragment:
+    """The fragment that an access by bare axes sees."""
+    names = [at.name for at in access.subscripts]
+    leading = [(names.index((roles or {})[role]), size) for role, size in order]
+    return Fragment.of([layout.get(name or "", Spread()) for name in names], leading)
+
+
+def _width(block: Block, assign: Assign) -> int:
+    """How many adjacent elements each thread takes along the leading axis."""
+    axis, leading = by_priority(block, assign)[0], leading_access(block, assign)
+    accesses = [a for a in (assign.target, *assign.value.reads()) if by_stride(a, assign.axes)[:1] == [axis]]
+    outside = [access for access in accesses if access.tensor not in block.private]
+    width = VECTOR_BYTES // min((block.item_bytes(access) for access in outside or accesses), default=4)
+    if not outside:
+        # It probably feeds a store of the narrowest output.
+        width = max([width, *(8 for b in block.buffers.values() if b.space == "global" and b.dtype in ("f16", "bf16"))])
+    width = math.gcd(int(axis.extent), min(width, 8, assign.vector or width))
+    if outside and not assign.vector:
+        source = predicated_read(assign.value)
+        guards = [*(source[1] if source else ()), *bounds(block, leading)]
+        width = max(
+            vector_width(block, a, guards, axis.name, int(axis.extent), width) * _words(block, a, width)
+            for a in outside
+        )
+    return width
+
+
+def _words(block: Block, access: Read, width: int) -> int:
+    """How many full-width instructions a run takes, when one is not enough."""
+    return max(1, width * block.item_bytes(access) // VECTOR_BYTES)
+
+
+def _with_own_accumulators(block: Block, body: Body, homeless: set[Product]) -> Body:
+    def rule(op: Operation) -> Body:
+        if not isinstance(op, Product) or op not in homeless:
+            return (op,)
+        start, update, finish = through_private_total(block, op.assign, set())
+        return Map(start), replace(op, assign=update), Map(finish)
+
+    return expand(body, rule)
+
+
+def _without_cleared_accumulators(body: Body) -> Body:
+    """A product into a tile that was just zeroed overwrites it instead."""
+    ops = list(body)
+    for product in body:
+        if isinstance(product, Product):
+            at = ops.index(product)
+            before = next((op for op in reversed(ops[:at]) if op.touches() & product.writes()), None)
+            cleared = isinstance(before, Map) and before.assign.value == Const(0.0, "f32") and not before.assign.combine
+            if before is not None and cleared:
+                ops[at] = replace(product, accumulate=False)
+                ops.remove(before)
+    return tuple(ops)
+
+
+class _Inference:
+    """Spreads layouts from the contractions, then from the largest boxes, through the tiles that link them."""
+
+    def __init__(self, block: Block, body: Body) -> None:
+        self.block, self.works = block, works(body)
+        self.layouts: dict[Work, Layout] = {}
+        self.held: dict[str, Fragment] = {}
+        self.conflicts: set[str] = set()
+        self.users = self._candidates(body)
+        for product in self.works:
+            if isinstance(product, Product):
+                self._anchor(product)
+        fixed = [work for work in self.works if isinstance(work, Map) and work.layout is not None]
+        self.layouts.update({work: work.layout for work in fixed if work.layout is not None})
+        self._spread(deque(self.held))
+        for operand in fixed:
+            self._spread(self._impose(operand))
+        for work in sorted(self.works, key=self._precedence):
+            if isinstance(work, Map) and work not in self.layouts:
+                self.layouts[work] = default_layout(block, work.assign)
+                self._spread(self._impose(work))
+        for name in self.conflicts:
+            del self.held[name]
+
+    def _precedence(self, work: Work) -> tuple[float, bool]:
+        return -points(work.assign.axes), work.touches() <= self.block.private
+
+    def _candidates(self, body: Body) -> dict[str, list[Work]]:
+        block = self.block
+        users: dict[str, list[Work]] = {n: [] for n in sorted(block.private) if block.buffers[n].space != "shared"}
+        indices = [index for op in walk(body) if isinstance(op, Nested) for index in op.controls()]
+        for work in self.works:
+            indices += work.assign.guards
+            for access in (work.assign.target, *work.assign.value.reads()):
+                indices += access.subscripts
+                if access.tensor in users and self._aligned(access, work.assign):
+                    users[access.tensor].append(work)
+                else:
+                    users.pop(access.tensor, None)
+            indices += [index for node in work.assign.value.walk() for index in node.indices()]
+        for read in data_reads(indices):
+            users.pop(read.tensor, None)
+        return users
+
+    def _aligned(self, access: Read, assign: Assign) -> bool:
+        extents = {axis.name: axis.extent for axis in assign.axes}
+        names = [at.name for at in access.subscripts if at != 0]
+        shape = self.block.buffers[access.tensor].shape
+        return len(set(names)) == len(names) and all(
+            extent == (1 if at == 0 else extents.get(at.name or ""))
+            for at, extent in zip(access.subscripts, shape, strict=True)
+        )
+
+    def _anchor(self, product: Product) -> None:
+        row, roles, (first, second) = product.instruction, dict(product.roles), product.factors
+        for access, layout, order in (
+            (product.assign.target, product.accumulator, row.accumulator_order),
+            (first, product.first, row.first_order),
+            (second, product.second, (("k", None),)),
+        ):
+            if access.tensor in self.users:
+                fragment = fragment_of(access, layout, order, roles)
+                if self.held.setdefault(access.tensor, fragment) != fragment:
+                    self.conflicts.add(access.tensor)
+
+    def _accesses(self, work: Work) -> list[Read]:
+        return [access for access in (work.assign.target, *work.assign.value.reads()) if access.tensor in self.users]
+
+    def _impose(self, work: Work) -> deque[str]:
+        """Give the tiles that a laid-out assignment touches its layout. Returns those that had none."""
+        settled: deque[str] = deque()
+        layout = self.layouts[work]
+        for access in self._accesses(work):
+            spreads = fragment_of(access, layout).spreads
+            if access.tensor not in self.held:
+                widest = max(range(len(spreads)), key=lambda d: (spreads[d].run, d), default=None)
+                self.held[access.tensor] = Fragment.of(spreads, [] if widest is None else [(widest, None)])
+                settled.append(access.tensor)
+            elif self.held[access.tensor].spreads != spreads:
+                self.conflicts.add(access.tensor)
+        return settled
+
+    def _spread(self, settled: deque[str]) -> None:
+        while settled:
+            name = settled.popleft()
+            for work in self.users[name]:
+                if isinstance(work, Map) and work not in self.layouts and (layout := self._inherited(work, name)):
+                    self.layouts[work] = layout
+                    settled.extend(self._impose(work))
+
+    def _inherited(self, work: Work, name: str) -> Layout | None:
+        """The tile's layout, if the tile spans the assignment's box."""
+        for access in self._accesses(work):
+            if access.tensor == name:
+                known = {at.name: spread for at, spread in zip(access.subscripts, self.held[name].spreads, strict=True)}
+                padded_away = known.pop(None, Spread()) != Spread()
+                if not padded_away and all(axis.name in known or axis.extent == 1 for axis in work.assign.axes):
+                    return {axis.name: known.get(axis.name, Spread()) for axis in work.assign.axes}
+        return None

@@ -1,0 +1,200 @@
+"""Modulo scheduling of one loop: its dependence graph, its stages, and the registers that rotate."""
+
+import math
+from collections import Counter
+from dataclasses import replace
+
+from xform.ir.expr import FUNCTIONS, Expr, Op, Read
+from xform.lower import modulo_scheduler as scheduler
+from xform.lower.block import Block
+from xform.lower.ops import (
+    Body,
+    Commit,
+    Loop,
+    Map,
+    Operation,
+    Product,
+    Rotate,
+    Shuffle,
+    Wait,
+    describe,
+    expand,
+    products,
+    walk,
+)
+from xform.lower.plan import Report
+from xform.lower.stages import Staged
+from xform.targets.resources import RESOURCES, TRANSCENDENTAL_COST
+
+_TICKS = 96  # the loop's work is rounded to about this many, which bounds the search
+_SPARE_REGISTERS = 48  # for addresses and temporaries
+_CHEAP = ("abs", "floor", "round", "relu")
+
+
+def modulo_schedule(block: Block, loop: Loop, ops: Body) -> list[Staged]:
+    assert loop.marks.modulo is not None
+    if any(isinstance(op, Commit | Wait) or not op.touches() for op in walk(ops) if not isinstance(op, Loop)):
+        block.note(f"modulo-schedule {loop.name} found nothing to overlap: pipeline the loop's copies first")
+        return [Staged(op) for op in ops]
+    table = RESOURCES[block.target.name]
+    units = {name: resource.units for name, resource in table.items()} | dict(loop.marks.modulo.units)
+    delays = {name: resource.delay for name, resource in table.items()} | dict(loop.marks.modulo.delays)
+    costs = [_cost(block, op) for op in ops]
+    tick = max(sum(cycles for _, cycles in costs) / _TICKS, 1)
+    ticks = [max(round(cycles / tick), 1) for _, cycles in costs]
+    nodes = [
+        scheduler.Operation(describe(op), tuple((resource, cycle) for cycle in range(length)))
+        for op, (resource, _), length in zip(ops, costs, ticks, strict=True)
+    ]
+    latencies = [length + delays[resource] for (resource, _), length in zip(costs, ticks, strict=True)]
+    for rotating in (_rotatable(block, ops), set()):
+        pairs = _dependences(ops, rotating) | (set() if rotating else _one_tile_at_a_time(ops))
+        edges = [scheduler.Edge(u, v, latencies[u], distance) for u, v, distance in sorted(pairs)]
+        found = scheduler.schedule(nodes, edges, units)
+        start, interval = min(found.times), found.interval
+        entries = [
+            Staged(op, (t - start) // interval, slot=(t - start) % interval)
+            for op, t in zip(ops, found.times, strict=True)
+        ]
+        entries.sort(key=lambda entry: (entry.slot, -entry.lag))
+        copies = _copies_needed(ops, entries, rotating)
+        if _fits(block, ops, copies) and _single_stage_readers(block, loop, entries):
+            break
+    else:
+        entries, copies = [Staged(op, slot=sum(ticks[:at])) for at, op in enumerate(ops)], {}
+    stages = 1 + max(entry.lag for entry in entries)
+    if stages == 1:
+        block.note(f"modulo-schedule {loop.name} found nothing to overlap between iterations")
+    rows = tuple((describe(e.op), costs[ops.index(e.op)][0], ticks[ops.index(e.op)], e.lag, e.slot) for e in entries)
+    summary = (
+        f"interval {interval} (resource bound {found.resource_bound}, recurrence bound {found.recurrence_bound}),"
+        f" {stages} stages, in ticks of {tick:.0f} cycles"
+    )
+    block.reports.append(
+        Report("modulo", loop.name, summary, ("operation", "resource", "ticks", "stage", "slot"), rows)
+    )
+    return _with_rotation(block, entries, copies)
+
+
+def _cost(block: Block, op: Operation) -> tuple[str, float]:
+    """The resource that the operation leans on most, and the cycles for which one warp holds it."""
+    table = RESOURCES[block.target.name]
+    cycles: Counter[str] = Counter()
+    for inner in walk([op]):
+        if isinstance(inner, Product):
+            row, (m, n, k) = inner.instruction, (inner.roles[role] for role in "mnk")
+            columns = inner.accumulator[n].registers // math.prod(d.size for d in row.columns if d.place is None)
+            rows = inner.accumulator[m].registers // math.prod(d.size for d in row.rows if d.place is None)
+            cycles["matrix"] += rows * columns * inner.first[k].extent // row.k * row.cycles
+        elif isinstance(inner, Shuffle):
+            cycles["shuffle"] += block.words([inner.buffer]) * len(inner.masks) * table["shuffle"].cycles
+        elif isinstance(inner, Map) and inner.layout is not None:
+            elements = math.prod(spread.registers for spread in inner.layout.values())
+            cycles["valu"] += elements * _arithmetic(block, inner) * table["valu"].cycles
+            for name in inner.touches() - block.registers.keys():
+                space = "shared" if name in block.tiles else "global"
+                cycles[space] += -(-elements // 8) * table[space].cycles
+    return max(cycles.items(), key=lambda item: item[1], default=("global", 1))
+
+
+def _arithmetic(block: Block, work: Map) -> int:
+    nodes = [node.name for node in work.assign.value.walk() if isinstance(node, Op) and node.dtype in ("f32", "f64")]
+    slow = sum(name in (*FUNCTIONS, "div", "pow") and name not in _CHEAP for name in nodes)
+    narrows = block.item_bytes(work.assign.target) == 2
+    return (
+        sum(name not in ("where", "neg") for name in nodes)
+        + slow * (TRANSCENDENTAL_COST - 1)
+        + bool(work.assign.combine)
+        + narrows
+    )
+
+
+def _rotatable(block: Block, ops: Body) -> set[str]:
+    """Register tiles that one operation defines, and that no instruction in flight holds on to."""
+    writers = Counter(name for op in ops for name in op.writes())
+    in_flight = {name for product in products(ops) if product.instruction.asynchronous for name in product.touches()}
+    return {name for name, count in writers.items() if count == 1 and name in block.registers} - in_flight
+
+
+def _dependences(ops: Body, rotating: set[str]) -> set[tuple[int, int, int]]:
+    """(source, sink, iterations between them). A rotating tile may be redefined before it has been read."""
+    pairs = set()
+    reads, writes = [op.reads() for op in ops], [op.writes() for op in ops]
+    for u in range(len(ops)):
+        for v in range(len(ops)):
+            if writes[u] & (reads[v] | writes[v]) or reads[u] & writes[v] - rotating:
+                pairs.add((u, v, int(v <= u)))
+            elif u < v and reads[u] & writes[v]:
+                pairs.add((u, v, 0))
+    return pairs
+
+
+def _one_tile_at_a_time(ops: Body) -> set[tuple[int, int, int]]:
+    """With no registers to spare, a product waits until all that was computed from its last result is done."""
+    pairs = set()
+    for at, product in enumerate(ops):
+        if isinstance(product, Product) and not product.accumulate:
+            derived = product.writes()
+            for later in range(at + 1, len(ops)):
+                if ops[later].reads() & derived and not isinstance(ops[later], Product):
+                    derived |= ops[later].writes()
+                    pairs.add((later, at, 1))
+    return pairs
+
+
+def _copies_needed(ops: Body, entries: list[Staged], rotating: set[str]) -> dict[tuple[Operation, str], int]:
+    """For each reader of a rotating tile, how many newer definitions have been made by the time it runs."""
+    ages = {}
+    for made, definition in enumerate(entries):
+        for name in definition.op.writes() & rotating:
+            for used, reader in enumerate(entries):
+                if name in reader.op.reads():
+                    carried = ops.index(reader.op) <= ops.index(definition.op)
+                    ages[reader.op, name] = reader.lag - definition.lag + carried - (used <= made)
+    return {key: age for key, age in ages.items() if age > 0}
+
+
+def _depths(copies: dict[tuple[Operation, str], int]) -> dict[str, int]:
+    return {name: max(age for (_, other), age in copies.items() if other == name) for _, name in copies}
+
+
+def _fits(block: Block, ops: Body, copies: dict[tuple[Operation, str], int]) -> bool:
+    held = {name for product in products(ops) for name in product.touches()}
+    extra = sum(block.words([name]) * depth for name, depth in _depths(copies).items())
+    # A result that is overlapped with its successor is copied out of the accumulator.
+    extra += max((block.words(p.writes()) for p in products(ops) if not p.accumulate and copies), default=0)
+    threads = block.threads + (16 if block.roles else 0)
+    limit = min(block.target.registers, block.target.register_file // threads)
+    return not copies or block.words(held) + extra + _SPARE_REGISTERS <= limit
+
+
+def _single_stage_readers(block: Block, loop: Loop, entries: list[Staged]) -> bool:
+    """A tile that is filled through registers has one slot, so all its readers must be in one stage."""
+    filled = {name for op in loop.body if isinstance(op, Map) for name in op.writes() & block.tiles.keys()}
+    filled -= {name for entry in entries for name in entry.op.writes()}
+    return all(len({entry.lag for entry in entries if name in entry.op.reads()}) <= 1 for name in filled)
+
+
+def _with_rotation(block: Block, entries: list[Staged], copies: dict[tuple[Operation, str], int]) -> list[Staged]:
+    queues = {name: [name] for _, name in copies}
+    for name, depth in _depths(copies).items():
+        for _ in range(depth):
+            older = block.fresh(f"{name}:older")
+            block.buffers[older] = replace(block.buffers[name], name=older)
+            block.registers[older] = block.registers[name]
+            block.private.add(older)
+            queues[name].append(older)
+    result = []
+    for entry in entries:
+
+        def rule(node: Expr, reader: Operation = entry.op) -> Expr:
+            if isinstance(node, Read) and (age := copies.get((reader, node.tensor))):
+                return replace(node, tensor=queues[node.tensor][age])
+            return node
+
+        for name in sorted(entry.op.writes() & queues.keys()):
+            queue = queues[name]
+            result += [Staged(Rotate(queue[i], queue[i - 1]), entry.lag, True) for i in range(len(queue) - 1, 0, -1)]
+        reads_older = any(reader is entry.op for reader, _ in copies)
+        result.append(replace(entry, op=expand([entry.op], lambda op: [op.rewrite(rule)])[0]) if reads_older else entry)
+    return result

@@ -1,0 +1,129 @@
+"""Reductions across threads: registers, then shuffles, then shared memory, and as late as possible."""
+
+from dataclasses import dataclass, replace
+
+from xform.ir import index as ix
+from xform.ir.expr import Axis, Op, Read, identity, op
+from xform.ir.nest import Assign
+from xform.lower.algebra import scaled, split_scale
+from xform.lower.block import Block
+from xform.lower.boxes import through_private_total
+from xform.lower.layouts import fragment_of
+from xform.lower.ops import Body, Loop, Map, Nested, Operation, Shuffle, expand, walk
+from xform.targets.layout import Digit, Layout, Spread, thread_digits
+
+
+@dataclass(frozen=True, eq=False)
+class _Deferred(Nested):
+    """Threads reduce into totals of their own in `body`, and combine them afterwards."""
+
+    start: Map
+    finish: Map
+    digits: tuple[tuple[int, int], ...]
+
+    def controls(self) -> tuple[ix.Index, ...]:
+        return ()
+
+    def reads(self) -> set[str]:
+        return super().reads() | self.finish.reads()
+
+    def writes(self) -> set[str]:
+        return super().writes() | self.finish.writes()
+
+
+def combine_across_threads(block: Block, body: Body) -> Body:
+    body = expand(body, lambda op: _hoisted(op) if isinstance(op, Loop) else _begun(block, op))
+    return expand(body, lambda op: _spelled_out(block, op) if isinstance(op, _Deferred) else [op])
+
+
+def _begun(block: Block, work: Operation) -> Body:
+    if not isinstance(work, Map) or work.assign.atomic == "each" or not work.assign.reduced:
+        return (work,)
+    layout = work.layout
+    assert layout is not None
+    digits = thread_digits(layout[axis.name] for axis in work.assign.reduced)
+    if not digits and work.assign.target.tensor in block.registers:
+        return (work,)
+    start, update, finish = through_private_total(block, work.assign, set())
+    if update.combine == "peak":
+        inner, scale = split_scale(update.value)
+        update, finish = replace(update, value=inner), replace(finish, value=scaled(finish.value, scale))
+    kept = {axis.name: layout[axis.name] for axis in start.axes}
+    block.registers[start.target.tensor] = fragment_of(start.target, kept)
+    return (_Deferred((Map(update, layout),), Map(start, kept), Map(finish, kept), tuple(digits)),)
+
+
+def _hoisted(loop: Loop) -> Body:
+    """Move the combining out of a loop in which nothing looks at the result."""
+    outside: list[_Deferred] = []
+    body = list(loop.body)
+    while found := next(((op, r) for op in body if (r := _rescales(op, body, loop)) is not None), None):
+        deferred, rescales = found
+        assert isinstance(deferred, _Deferred)
+        for rescale in rescales:
+            body.insert(body.index(rescale), _applied_to(rescale, deferred.start.assign.target.tensor))
+        at = body.index(deferred)
+        body[at : at + 1] = deferred.body
+        outside.append(deferred)
+    result: Operation = replace(loop, body=tuple(body))
+    for deferred in outside:
+        result = replace(deferred, body=(result,))
+    return (result,)
+
+
+def _rescales(deferred: Operation, body: list[Operation], loop: Loop) -> list[Map] | None:
+    """The loop's other uses of the result, if they only scale a sum, and so can scale each thread's share."""
+    if not isinstance(deferred, _Deferred):
+        return None
+    finish = deferred.finish.assign
+    names = finish.target.variables().union(*(guard.names for guard in finish.guards))
+    if loop.name in names or finish.atomic or len(deferred.finish.inputs()) > 1:
+        return None
+    others = [op for op in body if op is not deferred and finish.target.tensor in op.touches()]
+    inner_uses = any(finish.target.tensor in op.touches() for op in walk(deferred.body) if not isinstance(op, Nested))
+    rescales = [op for op in others if isinstance(op, Map) and _is_rescale(op, deferred.finish)]
+    return rescales if len(rescales) == len(others) and not inner_uses else None
+
+
+def _is_rescale(work: Map, finish: Map) -> bool:
+    assign = work.assign
+    if finish.assign.combine != "sum" or assign.combine or work.layout != finish.layout:
+        return False
+    match assign.value:
+        case Op("mul", (Read() as old, factor)) if old == assign.target == finish.assign.target:
+            return all(read.tensor != old.tensor for read in factor.reads())
+    return False
+
+
+def _applied_to(rescale: Map, total: str) -> Map:
+    assign = rescale.assign
+    share = Read(total, tuple(axis.var for axis in assign.axes), assign.target.dtype)
+    return replace(rescale, assign=replace(assign, target=share, value=op("mul", share, assign.value.children()[1])))
+
+
+def _spelled_out(block: Block, deferred: _Deferred) -> Body:
+    lanes, finish, layout = block.target.lanes, deferred.finish.assign, deferred.finish.layout
+    assert finish.combine and layout is not None
+    masks, warps = [], []
+    for place, size in deferred.digits:
+        while place < lanes and size > 1:
+            masks.append(place)
+            place, size = place * 2, size // 2
+        warps.append(Digit(size, place))
+    total = deferred.start.assign.target
+    shuffles = [Shuffle(total.tensor, finish.combine, tuple(masks))] if masks else []
+    across_warps = _across_warps(block, finish, total, layout, Spread.of(*warps)) if Spread.of(*warps).digits else []
+    return (deferred.start, *deferred.body, *shuffles, *across_warps, deferred.finish)
+
+
+def _across_warps(block: Block, finish: Assign, total: Read, layout: Layout, warps: Spread) -> list[Operation]:
+    """Each warp posts its total in shared memory, and every thread gathers them all."""
+    assert finish.combine
+    warp = Axis("%from", ix.const(warps.extent))
+    axes, in_registers = (*finish.axes, warp), Spread.of(Digit(warps.extent))
+    posted = block.declare(f"{finish.name}:warps", total.dtype, axes)
+    return [
+        Map(Assign(finish.name, axes, posted, total), {**layout, warp.name: warps}),
+        Map(Assign(finish.name, finish.axes, total, identity(finish.combine, total.dtype)), layout),
+        Map(Assign(finish.name, axes, total, posted, (), finish.combine), {**layout, warp.name: in_registers}),
+    ]

@@ -1,0 +1,87 @@
+"""Turn TMA loads into rings: fill a slot, acquire it before its first reader, release it after its last."""
+
+import math
+
+from xform.ir import index as ix
+from xform.ir.index import Index
+from xform.ir.nest import Buffer
+from xform.lower.block import Block
+from xform.lower.ops import Acquire, Body, Fill, Loop, Operation, Product, Release, Ring, TensorCopy, Turn, works
+from xform.lower.stages import Staged, rotate
+from xform.targets.layout import SharedLayout
+
+BARRIER_BYTES = 8
+
+
+def fill_rings(block: Block, entries: list[Staged], own: Body, loop: Loop | None, use: Index) -> int:
+    """Replace those of the entries that are `own` TMA loads. Returns the period of the slots and phases, or 0."""
+    names = {op.assign.target.tensor for op in own if isinstance(op, TensorCopy) and op.loads}
+    groups: dict[tuple[int, ...], list[str]] = {}
+    for name in sorted(names):
+        readers = _readers(entries, {name})
+        groups.setdefault(tuple(readers[:1] + readers[-1:]), []).append(name)
+    slots = [_build(block, entries, tuple(group), loop, use) for group in groups.values()]
+    return 2 * math.lcm(*slots) if slots else 0
+
+
+def _readers(entries: list[Staged], names: set[str]) -> list[int]:
+    """Their positions, in the order in which one iteration meets them."""
+    return sorted((at for at, entry in enumerate(entries) if entry.op.reads() & names), key=lambda at: entries[at].lag)
+
+
+def _build(block: Block, entries: list[Staged], names: tuple[str, ...], loop: Loop | None, use: Index) -> int:
+    tiles, depth = set(names), loop.marks.depth if loop else 1
+    lags = [entries[at].lag for at in _readers(entries, tiles)] or [0]
+    slots = depth + lags[-1] - lags[0]
+    for name in names:
+        rotate(block, entries, name, slots, use)
+    loads = [entry for entry in entries if isinstance(entry.op, TensorCopy) and entry.op.writes() & tiles]
+    copies = tuple(entry.op for entry in loads if isinstance(entry.op, TensorCopy))
+    users = [work for work in works(entry.op for entry in entries) if work.reads() & tiles]
+    name = block.fresh(f"{names[0].removesuffix(':shared')}:barriers")
+    ring = Ring(
+        name, names, slots, loop is not None, all(map(_is_asynchronous, users)), any(c.multicast for c in copies)
+    )
+    block.rings.append(ring)
+    block.buffers[name] = Buffer(name, "i64", (ix.const(2 * slots),), "shared")
+    block.tiles[name] = SharedLayout((2 * slots,), BARRIER_BYTES, 0, 2 * slots)
+    block.private.add(name)
+
+    fill = Staged(Fill(ring, use, copies), lags[0] - depth + 1)
+    entries[entries.index(loads[0])] = fill
+    for load in loads[1:]:
+        entries.remove(load)
+    readers = [entries[at] for at in _readers(entries, tiles)] or [fill]
+    acquire = Staged(Acquire(ring, use), lags[0])
+    entries.insert(entries.index(readers[0]) + (readers[0] is fill), acquire)
+    if loop is not None:
+        at, late = _release_point(entries, acquire if readers[-1] is fill else readers[-1], fill, depth)
+        newer = lags[-1] + late - lags[0] - (at <= entries.index(acquire))
+        entries.insert(at, Staged(Release(ring, use, newer), lags[-1] + late))
+        if late:
+            # The slot that it fills is only free from here on.
+            entries.insert(at + 1, fill)
+            entries.remove(fill)
+    return slots
+
+
+def _is_asynchronous(op: Operation) -> bool:
+    return isinstance(op, Product) and op.instruction.asynchronous
+
+
+def _release_point(entries: list[Staged], reader: Staged, fill: Staged, depth: int) -> tuple[int, bool]:
+    """Where to release, and whether a step late: an asynchronous reader is not waited for before it must be."""
+    after = entries.index(reader) + 1
+    if not _is_asynchronous(reader.op):
+        return after, False
+
+    def needs_it(entry: Staged) -> bool:
+        return entry is not reader and bool(
+            entry.op.touches() & reader.op.writes() or entry.op.writes() & reader.op.reads()
+        )
+
+    if depth > 1 and not any(needs_it(entry) for entry in entries if entry is not fill):
+        while after < len(entries) and (isinstance(entries[after].op, Turn) or _is_asynchronous(entries[after].op)):
+            after += 1
+        return after, True
+    return next((at for at in range(after, len(entries)) if needs_it(entries[at])), len(entries)), False

@@ -1,0 +1,102 @@
+"""Decide which sizes are compiled in, and what is assumed of the others."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from xform.ir import index as ix
+from xform.ir.index import Index
+from xform.ir.nest import Assign, Buffer, For, Launch, Nest, Node, assigns, walk
+
+LARGEST_FIXED = 1 << 18  # no tile is longer, so a longer axis is looped over in any case
+_NARROW, _WIDE = 1 << 24, 1 << 62  # narrow sizes leave room for 32-bit coordinates
+_ALIGNMENT = 8  # elements: 16 bytes of the narrowest float
+
+
+@dataclass(frozen=True)
+class SizeClass:
+    name: str
+    fixed: int | None
+    multiple: int = 1
+    limit: int = _NARROW
+
+    @property
+    def argument(self) -> Index:
+        """The variable that a kernel receives."""
+        name = self.name if self.multiple == 1 else f"{self.name}/{self.multiple}"
+        return ix.var(name, 1, self.limit // self.multiple)
+
+    @property
+    def value(self) -> Index:
+        return self.argument * self.multiple if self.fixed is None else ix.const(self.fixed)
+
+
+def classify(nest: Nest, sizes: Mapping[str, int]) -> tuple[SizeClass, ...]:
+    whole, innermost = _uses(nest)
+
+    def classed(name: str, value: int) -> SizeClass:
+        if value <= 0 or (name in whole and value <= LARGEST_FIXED):
+            return SizeClass(name, value)
+        multiple = math.gcd(value, _ALIGNMENT) if name in innermost else 1
+        return SizeClass(name, None, multiple, _NARROW if value <= _NARROW else _WIDE)
+
+    return tuple(classed(name, sizes[name]) for name in nest.kernel.sizes)
+
+
+def specialised(nest: Nest, classes: tuple[SizeClass, ...]) -> Nest:
+    values = {size.name: size.value for size in classes}
+    return replace(
+        nest,
+        buffers=_buffers(nest.buffers, values),
+        launches=tuple(substituted(launch, values) for launch in nest.launches),
+    )
+
+
+def substituted(launch: Launch, values: Mapping[str, Index]) -> Launch:
+    def node(old: Node) -> Node:
+        if isinstance(old, Assign):
+            return old.substitute(values)
+        start, stop = old.start.substitute(values), old.stop.substitute(values)
+        return replace(
+            old, start=start, stop=stop, body=tuple(map(node, old.body)), buffers=_buffers(old.buffers, values)
+        )
+
+    return replace(
+        launch,
+        grid=tuple(replace(loop, extent=loop.extent.substitute(values)) for loop in launch.grid),
+        body=tuple(map(node, launch.body)),
+        buffers=_buffers(launch.buffers, values),
+    )
+
+
+def of_sizes(index: Index, classes: tuple[SizeClass, ...]) -> Index:
+    """An index of the kernel's arguments, in terms of the user's sizes again."""
+    return index.substitute({str(c.argument.name): ix.size(c.name) // c.multiple for c in classes if c.fixed is None})
+
+
+def private_buffers(launch: Launch) -> Iterator[Buffer]:
+    yield from launch.buffers
+    yield from (buffer for node in walk(launch.body) if isinstance(node, For) for buffer in node.buffers)
+
+
+def _buffers(buffers: tuple[Buffer, ...], values: Mapping[str, Index]) -> tuple[Buffer, ...]:
+    return tuple(replace(b, shape=tuple(extent.substitute(values) for extent in b.shape)) for b in buffers)
+
+
+@lru_cache(maxsize=64)
+def _uses(nest: Nest) -> tuple[set[str], set[str]]:
+    """The sizes that tiles need whole or that subscripts divide by, and those that alignment depends on."""
+    whole: set[str] = set()
+    innermost = {name for buffer in nest.buffers for extent in buffer.shape[-1:] for name in extent.names}
+    for launch in nest.launches:
+        whole.update(name for buffer in private_buffers(launch) for extent in buffer.shape for name in extent.names)
+        for assign in assigns(launch.body):
+            whole.update(name for axis in assign.axes for name in axis.extent.names)
+            for access in (assign.target, *assign.value.reads()):
+                innermost.update(name for subscript in access.subscripts[-1:] for name in subscript.names)
+                for atom in (atom for subscript in access.subscripts for atom in subscript.all_atoms()):
+                    if atom.kind in ("div", "mod"):
+                        whole |= atom.args[1].names
+                        whole |= atom.names if atom.names <= set(nest.kernel.sizes) else set()
+    return whole, innermost

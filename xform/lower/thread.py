@@ -1,0 +1,105 @@
+"""The thread program: structured statements over the instruction wrappers of docs/intrinsics.md."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from xform.ir.expr import Expr
+from xform.ir.index import Index
+from xform.lower.ops import Loop, Operation
+
+
+@dataclass(frozen=True)
+class Symbol(Expr):
+    """A pointer, tile, register array, tensor map or temporary. A name of our own starts with %."""
+
+    name: str
+    dtype: str = ""
+
+
+@dataclass(frozen=True)
+class Text(Expr):
+    """A string literal."""
+
+    text: str
+    dtype: str = ""
+
+
+@dataclass(frozen=True)
+class Register(Expr):
+    array: str
+    slot: Index
+    dtype: str  # as stored
+
+
+@dataclass(frozen=True)
+class Call(Expr):
+    name: str
+    args: tuple[Expr | Index, ...] = ()
+    template: tuple[int | bool | str, ...] = ()  # a str is a type
+    dtype: str = ""
+
+
+@dataclass(frozen=True)
+class Declare:
+    array: str
+    dtype: str
+    count: int
+
+
+@dataclass(frozen=True)
+class Let:
+    target: Index | Symbol
+    value: Expr | Index
+    mutable: bool = False
+
+
+@dataclass(frozen=True)
+class Set:
+    target: Index | Symbol | Register
+    value: Expr | Index
+    pair: bool = False  # a word into two 16-bit registers
+
+
+@dataclass(frozen=True)
+class Clear:
+    array: str
+
+
+@dataclass(frozen=True)
+class For:
+    variable: Index
+    start: Index
+    stop: Index
+    body: tuple[Statement, ...]
+    unroll: int | None = 0  # 0 is whole; None leaves it to the compiler
+    origin: Loop | None = None  # unless it only runs over registers
+
+
+@dataclass(frozen=True)
+class If:
+    condition: Expr
+    body: tuple[Statement, ...]
+    otherwise: tuple[Statement, ...] = ()
+
+
+@dataclass(frozen=True)
+class Section:
+    """One operation's statements, under a comment."""
+
+    comment: str
+    body: tuple[Statement, ...]
+    origin: Operation | None = None
+
+
+Statement = Declare | Let | Set | Clear | Call | For | If | Section
+
+
+def statements(body: Iterable[Statement]) -> Iterator[Statement]:
+    for statement in body:
+        yield statement
+        if isinstance(statement, For | If | Section):
+            yield from statements(statement.body)
+        if isinstance(statement, If):
+            yield from statements(statement.otherwise)

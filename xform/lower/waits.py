@@ -1,0 +1,79 @@
+"""Wait for asynchronous products as late as their results, operands and slots allow."""
+
+from dataclasses import replace
+
+from xform.lower.block import Block
+from xform.lower.ops import Acquire, Barrier, Body, Loop, Map, Nested, Operation, Pin, Product, Release, Wait
+
+# What is in flight, each with the fewest groups that may have been committed after it. A key is (kind, name, n):
+# a result, a register operand, a shared tile, or a ring's slot that was acquired n acquisitions ago.
+Flight = dict[tuple[str, str, int], int]
+_OLDEST = 16
+
+
+def insert_waits(block: Block, body: Body) -> Body:
+    placed, flight = _placed(block, body, {})
+    return (*placed, Wait("matrix", 0)) if flight else placed
+
+
+def _placed(block: Block, body: Body, flight: Flight) -> tuple[Body, Flight]:
+    ops: list[Operation] = []
+    computed: list[str] = []  # by ordinary arithmetic, since the last product
+    for op in body:
+        if ages := [age for key, age in flight.items() if _conflicts(op, key)]:
+            pending = min(ages)
+            if isinstance(op, Release) and computed:
+                # Within a basic block, ptxas lifts a wait above the arithmetic that was meant to hide it.
+                ops += [Pin(tuple(dict.fromkeys(computed))), Acquire(op.ring, op.use, again=True)]
+            results = (name for (kind, name, _), age in flight.items() if kind == "result" and age >= pending)
+            ops.append(Wait("matrix", pending, tuple(sorted(results))))
+            flight, computed = {key: age for key, age in flight.items() if age < pending}, []
+        if isinstance(op, Nested):
+            op, flight = _nested(block, op, flight)
+        elif isinstance(op, Product) and op.instruction.asynchronous:
+            flight, computed = _issued(block, op, flight), []
+        elif isinstance(op, Acquire):
+            older = [((k, name, min(n + (name == op.ring.name), _OLDEST)), age) for (k, name, n), age in flight.items()]
+            flight = _merged(*({key: age} for key, age in older))
+        elif isinstance(op, Map):
+            computed += sorted(op.writes() & block.registers.keys())
+        ops.append(op)
+    return tuple(ops), flight
+
+
+def _nested(block: Block, op: Nested, flight: Flight) -> tuple[Nested, Flight]:
+    while True:
+        inner, after = _placed(block, op.body, flight)
+        merged = _merged(flight, after)
+        if not isinstance(op, Loop) or merged == flight:
+            return replace(op, body=inner), merged
+        flight = merged
+
+
+def _merged(*flights: Flight) -> Flight:
+    return {key: min(f[key] for f in flights if key in f) for flight in flights for key in flight}
+
+
+def _issued(block: Block, product: Product, flight: Flight) -> Flight:
+    issued = {key: min(age + 1, 7) for key, age in flight.items()}
+    issued["result", product.assign.target.tensor, 0] = 0
+    for factor in product.factors:
+        ring = next((ring for ring in block.rings if factor.tensor in ring.buffers), None)
+        issued["operand" if factor.tensor in block.registers else "tile", factor.tensor, 0] = 0
+        if ring is not None:
+            issued["slot", ring.name, 0] = 0
+    return issued
+
+
+def _conflicts(op: Operation, key: tuple[str, str, int]) -> bool:
+    kind, name, acquisitions = key
+    if isinstance(op, Release):
+        return kind == "slot" and name == op.ring.name and acquisitions >= op.newer
+    if isinstance(op, Barrier):
+        return kind == "tile"
+    if isinstance(op, Nested) or kind in ("slot", "tile"):
+        return False
+    if kind == "operand":
+        return name in op.writes()
+    continues = isinstance(op, Product) and op.accumulate and op.instruction.asynchronous and name in op.writes()
+    return name in op.touches() and not continues
