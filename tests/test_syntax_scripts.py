@@ -12,7 +12,7 @@ from pygments.token import Error, Keyword, Name
 
 from xform.errors import XformError
 from xform.ir import index as ix
-from xform.syntax import check_sizes, format_step, items, load, parse, parse_step, parse_steps, with_schedule
+from xform.syntax import check_sizes, format_step, items, load, parse, parse_step, parse_steps, tree, with_schedule
 from xform.syntax.highlight import XformLexer
 
 KERNEL = "kernel mm(A: f16[M, K], B: f16[K, N], s: f32) -> (C: f16[M, N]) {\n  C[m, n] = sum(k, A[m, k] * B[k, n])\n}\n"
@@ -158,6 +158,20 @@ def test_refused_items(text, says):
 def test_files_as_editors_save_them(tmp_path, saved):
     (tmp_path / "a.xform").write_bytes(saved(EVERYTHING).encode())
     assert contents(load(tmp_path / "a.xform")) == contents(parse(saved(EVERYTHING))) == contents(parse(EVERYTHING))
+
+
+def test_the_parser_works_whatever_state_its_cache_is_in(tmp_path, monkeypatch):
+    tables = tmp_path / "parser-tables"
+
+    def parses(folder):
+        monkeypatch.setenv("XFORM_CACHE", str(folder))
+        tree._parser.cache_clear()
+        return parse(KERNEL).kernels == {"mm": MM}
+
+    assert parses(tmp_path) and tables.is_file() and parses(tmp_path)
+    tables.write_bytes(tables.read_bytes()[:1000])
+    assert parses(tmp_path)
+    assert parses(tables / "not-a-folder")
 
 
 def test_files_that_cannot_be_read(tmp_path):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -94,7 +95,12 @@ def _parser() -> Any:
     from lark import Lark
 
     grammar = (bundled.folder("grammar") / "xform.lark").read_text(encoding="utf-8")
-    return Lark(grammar, parser="lalr", lexer="basic", start=["script", "lines"], maybe_placeholders=False)
+    # Building the tables takes ten times as long as loading them. Lark rebuilds a stale or damaged copy.
+    tables = bundled.cache_folder() / "parser-tables"
+    with suppress(OSError):
+        tables.parent.mkdir(parents=True, exist_ok=True)
+    starts = ["script", "lines"]
+    return Lark(grammar, parser="lalr", lexer="basic", start=starts, maybe_placeholders=False, cache=str(tables))
 
 
 def _node(tree: Any, source: Source, depth: int) -> Node:
