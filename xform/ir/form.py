@@ -1,0 +1,204 @@
+"""A statement as parts that follow one tiling: maps and plain reductions, with no composite left."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from xform.ir import index as ix
+from xform.ir.expr import Axis, Expr, Read
+from xform.ir.index import Index
+from xform.ir.nest import MatrixUse
+from xform.ir.program import Reindex
+
+
+@dataclass(frozen=True)
+class Part:
+    """A value that other parts read with no subscripts: it has just the axes that it depends on.
+
+    A state is combined over the statement's reduced axes, tile by tile: state = combine(repair, value).
+    """
+
+    name: str
+    label: str  # what scripts call it
+    value: Expr
+    combine: str | None = None
+    own: tuple[str, ...] = ()  # axes that it reduces whole
+    state: bool = False
+    repair: Expr | None = None
+    snapshot: bool = False  # a copy of a state from before this tile
+    score: Expr | None = None  # a tile where this is -inf leaves the state as it is
+    matrix: MatrixUse | None = None
+
+    @property
+    def read(self) -> Read:
+        return Read(self.name, (), self.value.dtype)
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return (self.value,) if self.repair is None else (self.value, self.repair)
+
+    def map(self, change: Callable[[Expr], Expr]) -> Part:
+        repair, score = (None if value is None else change(value) for value in (self.repair, self.score))
+        return replace(self, value=change(self.value), repair=repair, score=score)
+
+
+@dataclass(frozen=True, eq=False)
+class Form:
+    """tensor[store] = result, at every point of `axes` where all guards are >= 0."""
+
+    name: str
+    axes: tuple[Axis, ...]
+    reduced: tuple[Axis, ...]
+    whole: tuple[Axis, ...]  # the parts' own axes, which no loop tiles
+    parts: tuple[Part, ...]  # in the order that they run
+    result: Expr
+    store: tuple[Index, ...]
+    load: tuple[Index, ...] | None  # each axis from the tensor's subscripts, which `dimension` names
+    guards: tuple[Index, ...] = ()
+    grouping: Grouping | None = None
+
+    @cached_property
+    def every_axis(self) -> dict[str, Axis]:
+        return {axis.name: axis for axis in (*self.axes, *self.reduced, *self.whole)}
+
+    @cached_property
+    def by_name(self) -> dict[str, Part]:
+        return {part.name: part for part in self.parts}
+
+    @property
+    def states(self) -> list[Part]:
+        return [part for part in self.parts if part.state]
+
+    @cached_property
+    def summed(self) -> frozenset[str]:
+        """The axes along which different points meet in one result."""
+        return frozenset(axis.name for axis in self.reduced) | (self.grouping.mixed if self.grouping else frozenset())
+
+    @cached_property
+    def spans(self) -> dict[str, tuple[str, ...]]:
+        """The axes of each part's value, after its reduction."""
+        reduced = {axis.name for axis in self.reduced}
+        coupled = {name for guard in self.guards if guard.names & reduced for name in guard.names}
+        if self.grouping:
+            coupled = {axis.name for axis in self.axes}
+        sources = {part.name: self.parts_in(*part.expressions) for part in self.parts}
+        found = {part.name: coupled - reduced if part.state else set() for part in self.parts}
+        for _ in range(2):  # a snapshot stands before its state
+            for part in self.parts:
+                found[part.name].update(part.value.variables(), *(found[name] for name in sources[part.name]))
+                found[part.name] -= reduced if part.state else set(part.own)
+        return {name: tuple(axis for axis in self.every_axis if axis in names) for name, names in found.items()}
+
+    @cached_property
+    def running(self) -> frozenset[str]:
+        """The states, and the parts that must be computed beside them for each tile."""
+        reduced = {axis.name for axis in self.reduced}
+        feeding = self.needed(*(state.read for state in self.states))
+        names: set[str] = set()
+        for part in self.parts:
+            moves = part.snapshot or reduced.intersection(self.spans[part.name]) or names & self.parts_in(part.value)
+            if part.state or (moves and part.name in feeding):
+                names.add(part.name)
+        return frozenset(names)
+
+    def parts_in(self, *values: Expr) -> set[str]:
+        return {read.tensor for value in values for read in value.reads() if read.tensor in self.by_name}
+
+    def needed(self, *values: Expr) -> set[str]:
+        """The parts that some values read, directly or not."""
+        names = waiting = self.parts_in(*values)
+        while waiting:
+            waiting = self.parts_in(*(value for name in waiting for value in self.by_name[name].expressions)) - names
+            names = names | waiting
+        return names
+
+    def axes_of(self, value: Expr) -> set[str]:
+        return (self.every_axis.keys() & value.variables()).union(*(self.spans[name] for name in self.parts_in(value)))
+
+    def reads(self) -> list[Read]:
+        """Its reads of tensors."""
+        values = (*(part.value for part in self.parts), self.result)
+        return list(
+            dict.fromkeys(read for value in values for read in value.reads() if read.tensor not in self.by_name)
+        )
+
+    def map(self, change: Callable[[Expr], Expr]) -> Form:
+        return replace(self, parts=tuple(part.map(change) for part in self.parts), result=change(self.result))
+
+    def pruned(self) -> Form:
+        kept = self.needed(self.result)
+        return replace(self, parts=tuple(part for part in self.parts if part.name in kept))
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether its axes are the tensor's dimensions."""
+        return self.store == tuple(axis.var for axis in self.axes)
+
+    def view(self, subscripts: tuple[Index, ...]) -> tuple[Index, ...] | None:
+        """The point of its axes that computes an element of the tensor."""
+        point = {axis.name: axis.var for axis in self.axes}
+        for stored, subscript in zip(self.store, subscripts, strict=True):
+            if stored.name in point:
+                point[stored.name] = subscript
+        if self.is_plain or tuple(stored.substitute(point) for stored in self.store) == subscripts:
+            return tuple(point.values())
+        if self.load is None:
+            return None
+        values = {dimension(rank): subscript for rank, subscript in enumerate(subscripts)}
+        return tuple(index.substitute(values) for index in self.load)
+
+    def reindexed(self, change: Reindex) -> Form:
+        values = dict(zip(change.old, change.values, strict=True))
+        new = {axis.name for axis in change.new}
+        in_free = new & _names(values[axis.name] for axis in self.axes if axis.name in values)
+        in_reduced = new & _names(values[axis.name] for axis in self.reduced if axis.name in values)
+        if not any(axis.name in values for axis in self.reduced):
+            in_free = new
+        axes = _replaced(self.axes, change, in_free)
+        load = None
+        if self.load is not None and change.inverse is not None:
+            loaded = {axis.name: index for axis, index in zip(self.axes, self.load, strict=True)}
+            loaded |= {a.name: index.substitute(loaded) for a, index in zip(change.new, change.inverse, strict=True)}
+            load = tuple(loaded[axis.name] for axis in axes)
+        before = self.grouping or Grouping(self, tuple(axis.var for axis in self.axes), frozenset())
+        mixed = before.mixed | (in_free & in_reduced)
+        group = tuple(index.substitute(values) for index in before.group)
+        return replace(
+            self.map(lambda value: value.substitute(values)),
+            axes=axes,
+            reduced=_replaced(self.reduced, change, new - in_free),
+            store=tuple(index.substitute(values) for index in self.store),
+            load=load,
+            guards=(*(guard.substitute(values) for guard in self.guards), *change.guards),
+            grouping=Grouping(before.origin, group, mixed) if mixed else None,
+        )
+
+
+@dataclass(frozen=True)
+class Grouping:
+    """After a reshape, an axis may say both which result a point belongs to and which of its terms it is."""
+
+    origin: Form
+    group: tuple[Index, ...]  # each of the origin's free axes
+    mixed: frozenset[str]
+
+
+def dimension(rank: int) -> str:
+    return f"#{rank}"
+
+
+def plain_load(rank: int) -> tuple[Index, ...]:
+    return tuple(ix.var(dimension(position)) for position in range(rank))
+
+
+def _names(indices: Iterable[Index]) -> set[str]:
+    return {name for index in indices for name in index.names}
+
+
+def _replaced(axes: tuple[Axis, ...], change: Reindex, chosen: set[str]) -> tuple[Axis, ...]:
+    """The chosen new axes stand where the last old one stood."""
+    last = max((at for at, axis in enumerate(axes) if axis.name in change.old), default=len(axes))
+    before, after = ([axis for axis in side if axis.name not in change.old] for side in (axes[:last], axes[last:]))
+    return (*before, *(axis for axis in change.new if axis.name in chosen), *after)

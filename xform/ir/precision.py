@@ -1,0 +1,40 @@
+"""Which values a 16-bit type holds exactly."""
+
+import math
+from collections.abc import Mapping
+
+from xform.ir.dtypes import HALVES
+from xform.ir.expr import Cast, Const, Expr, Op, Read
+from xform.ir.kernel import Tensor
+
+_FORMATS = {"f16": (11, -13, 16), "bf16": (8, -125, 128)}  # significant bits, and the exponents of normal numbers
+
+
+def exact_halves(value: Expr, tensors: Mapping[str, Tensor]) -> frozenset[str]:
+    """The 16-bit types that hold every value of an expression."""
+    if value.dtype == "bool":
+        return frozenset(HALVES)
+    match value:
+        case Const(number):
+            return frozenset(half for half in HALVES if _holds(half, float(number)))
+        case Read(tensor) if tensor in tensors:
+            return frozenset(HALVES) & {tensors[tensor].dtype}
+        case Cast(inner, to):
+            return frozenset([to]) if to in HALVES else exact_halves(inner, tensors) if to == "f32" else frozenset()
+        case Op("where", (_, *choices)) | Op("neg" | "abs" | "relu" | "maximum" | "minimum", (*choices,)):
+            return frozenset(HALVES).intersection(*(exact_halves(choice, tensors) for choice in choices))
+    return frozenset()
+
+
+def exact_half(value: Expr, tensors: Mapping[str, Tensor]) -> str | None:
+    """The 16-bit type that a value comes from and has kept, if there is one."""
+    halves = exact_halves(value, tensors)
+    return next(iter(halves)) if len(halves) == 1 and value.reads() else None
+
+
+def _holds(half: str, number: float) -> bool:
+    if number == 0 or not math.isfinite(number):
+        return True
+    bits, lowest, highest = _FORMATS[half]
+    fraction, exponent = math.frexp(number)
+    return lowest <= exponent <= highest and (fraction * 2**bits).is_integer()

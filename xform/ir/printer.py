@@ -1,0 +1,109 @@
+"""The loop nest as text, one line for each buffer, loop and assignment."""
+
+from collections.abc import Iterable, Iterator
+
+from xform.ir.index import Index
+from xform.ir.nest import Assign, Buffer, For, Launch, LaunchMarks, LoopMarks, Nest, assigns
+
+_COMBINE = {None: "=", "sum": "+=", "max": "max=", "min": "min=", "peak": "max="}
+
+
+def format_nest(nest: Nest) -> str:
+    kernel = nest.kernel
+    inputs = (f"{p.name}: {'size' if p.kind == 'size' else p.dtype}{_shape(p.shape)}" for p in kernel.parameters)
+    outputs = (f"{t.name}: {t.dtype}{_shape(t.shape)}" for t in map(kernel.tensor, kernel.outputs))
+    lines = [f"kernel {kernel.name}({', '.join(inputs)}) -> ({', '.join(outputs)})"]
+    declared = {*kernel.outputs, *(parameter.name for parameter in kernel.parameters)}
+    lines += [_buffer(buffer) for buffer in nest.buffers if buffer.name not in declared or buffer.fill is not None]
+    for launch in nest.launches:
+        lines.append(f"launch {launch.name}{_marks(_launch_marks(launch.marks))}")
+        lines += [f"  blocks {loop.name} < {loop.extent}{_marks(_loop_marks(loop.marks))}" for loop in launch.grid]
+        lines += _body(launch, "  ")
+    return "\n".join(lines) + "\n"
+
+
+def _body(holder: Launch | For, indent: str) -> Iterator[str]:
+    """A buffer is shown just before the first line that writes it."""
+    waiting = {buffer.name: buffer for buffer in holder.buffers}
+    for node in holder.body:
+        for assign in assigns([node]):
+            if assign.target.tensor in waiting:
+                yield indent + _buffer(waiting.pop(assign.target.tensor))
+        if isinstance(node, Assign):
+            yield indent + _assign(node)
+        else:
+            start = "" if node.start == 0 else f"{node.start} <= "
+            yield f"{indent}for {start}{node.name} < {node.stop}{_marks(_loop_marks(node.marks))}"
+            yield from _body(node, indent + "  ")
+
+
+def _buffer(buffer: Buffer) -> str:
+    fill = "" if buffer.fill is None else f" filled with {buffer.fill}"
+    return f"{'local' if buffer.space == 'any' else buffer.space} {buffer.name}: {buffer.dtype}{_shape(buffer.shape)}{fill}"
+
+
+def _assign(assign: Assign) -> str:
+    text = f"{assign.target} {_COMBINE[assign.combine]} {assign.value}"
+    if assign.axes:
+        text += "  over " + ", ".join(f"{axis.name} < {axis.extent}" for axis in assign.axes)
+    if assign.guards:
+        text += "  if " + ", ".join(map(_guard, assign.guards))
+    marks = []
+    if use := assign.matrix:
+        marks.append(" ".join(filter(None, ("matrix", use.dtype, use.warps and f"warps={use.warps}", use.instruction))))
+    if assign.atomic:
+        marks.append("atomic" if assign.atomic == "each" else "one atomic a block")
+    if assign.vector:
+        marks.append(f"vector={assign.vector}")
+    named = assign.target.tensor == assign.name or assign.target.tensor.startswith(f"{assign.name}:")
+    return text + _marks(marks) + ("" if named else f"  # {assign.name}")
+
+
+def _guard(guard: Index) -> str:
+    """guard >= 0, with no minus signs."""
+    strict = guard.constant < 0
+    gap = guard + int(strict)
+    high = Index({monomial: factor for monomial, factor in gap.terms if factor > 0})
+    return f"{high - gap} {'<' if strict else '<='} {high}"
+
+
+def _loop_marks(marks: LoopMarks) -> Iterator[str]:
+    if marks.depth > 1:
+        yield f"pipeline depth={marks.depth}"
+    if marks.modulo:
+        tables = (("units", marks.modulo.units), ("delays", marks.modulo.delays))
+        yield " ".join(["modulo-schedule", *(f"{key}={_pairs(pairs)}" for key, pairs in tables if pairs)])
+    if order := marks.order:
+        detail = f" ({', '.join(order.mask)})" if order.mask else f" {_pairs(order.pattern)}" if order.pattern else ""
+        yield f"sched-barrier {order.policy}{detail}"
+    if marks.unroll is not None:
+        yield f"unroll {marks.unroll}" if marks.unroll else "unroll"
+    if marks.ping_pong:
+        yield "ping-pong"
+    if marks.cluster > 1:
+        yield f"cluster={marks.cluster}"
+    if marks.reverse:
+        yield "last first"
+
+
+def _launch_marks(marks: LaunchMarks) -> Iterator[str]:
+    if marks.threads:
+        yield f"threads={marks.threads}"
+    if marks.persistent:
+        yield "persistent"
+    if marks.group:
+        yield f"group={marks.group}"
+    if marks.roles:
+        yield "producer and consumer warps"
+
+
+def _marks(marks: Iterable[str]) -> str:
+    return "".join(f"  [{mark}]" for mark in marks)
+
+
+def _pairs(pairs: tuple[tuple[str, int], ...]) -> str:
+    return f"({', '.join(f'{name} {count}' for name, count in pairs)})"
+
+
+def _shape(shape: tuple[Index, ...]) -> str:
+    return f"[{', '.join(map(str, shape))}]" if shape else ""

@@ -1,0 +1,203 @@
+"""A kernel with the decisions that steps have made so far.
+
+A program holds structure only: which loops tile each statement, and in which loop a statement or a copy stands.
+`resolve` derives every box from that, so steps are small edits that stay consistent in any order.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from xform.errors import Position
+from xform.ir.expr import Axis, Expr
+from xform.ir.index import Index
+from xform.ir.kernel import Definition, Kernel, Tensor
+from xform.ir.nest import LaunchMarks, LoopMarks, MatrixUse
+from xform.ir.precision import exact_half
+
+
+@dataclass(frozen=True)
+class Loop:
+    """Runs over the tiles of one axis of its statement."""
+
+    name: str
+    axis: str
+    size: Index
+    blocks: bool = False
+    marks: LoopMarks = LoopMarks()
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where `fuse` put a statement. A producer covers what the loop reads; a consumer follows the loop's tiles."""
+
+    loop: str
+    consumer: bool = False
+    implied: bool = False  # it lies between the loop and a statement that the step named
+
+
+@dataclass(frozen=True)
+class Stage:
+    tensor: str
+    loop: str
+    space: str
+    position: Position | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
+class Reindex:
+    """Replaces some axes by others. Where all guards are >= 0, the new points match the old ones one to one."""
+
+    old: tuple[str, ...]
+    new: tuple[Axis, ...]
+    values: tuple[Index, ...]  # each old axis from the new ones
+    inverse: tuple[Index, ...] | None = None  # each new axis from the old ones
+    guards: tuple[Index, ...] = ()
+
+
+@dataclass(frozen=True)
+class Online:
+    """How running sums are repaired when the value that they are centred on moves from `previous` to `current`."""
+
+    weighted: bool  # a softmax weights a sum, rather than standing alone
+    scale: Expr | None = None  # multiplies a sum of exponentials
+    offset: Expr | None = None  # is added to a sum of `count` squares
+
+
+@dataclass(frozen=True, eq=False)
+class Statement:
+    """Compared by identity, so that what is derived from an untouched statement is cheap to cache."""
+
+    name: str
+    axes: tuple[Axis, ...]
+    value: Expr
+    padded: bool = False  # some reads leave their tensors, under a condition that drops them
+    online: Online | None = None
+    decomposed: bool = False
+    layout: tuple[Reindex, ...] = ()
+    loops: tuple[Loop, ...] = ()  # outermost first, so those on blocks lead
+    places: tuple[Place, ...] = ()
+    reduce: str | None = None  # across blocks: block, atomic or partials
+    matrix: tuple[tuple[str, MatrixUse], ...] = ()  # by part
+    vector: int | None = None
+    launch: LaunchMarks = LaunchMarks()
+
+    @cached_property
+    def inputs(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(read.tensor for read in self.value.reads()))
+
+    @property
+    def follows(self) -> str | None:
+        """The loop that it is fused into as a consumer."""
+        return self.places[0].loop if self.places and self.places[0].consumer else None
+
+
+class Source:
+    """What no step changes: the kernel, indexed by name."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+        self.definitions: dict[str, Definition] = {definition.name: definition for definition in kernel.definitions}
+        self.tensors: dict[str, Tensor] = {tensor.name: tensor for tensor in kernel.tensors}
+        for name, definition in self.definitions.items():
+            tensor = self.tensors[name]
+            if tensor.dtype == "f32" and name not in kernel.outputs:
+                self.tensors[name] = replace(tensor, dtype=exact_half(definition.value, self.tensors) or "f32")
+        # Integer inputs lead, because other inputs' subscripts may read them.
+        inputs = [tensor for tensor in kernel.tensors if tensor.name not in self.definitions]
+        names = [tensor.name for tensor in sorted(inputs, key=lambda tensor: not tensor.dtype.startswith("i"))]
+        self.order: dict[str, int] = {name: rank for rank, name in enumerate([*names, *self.definitions])}
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    source: Source
+    statements: Mapping[str, Statement]  # those that an output needs, in the kernel's order
+    stages: tuple[Stage, ...] = ()
+    retired: Mapping[str, str] = field(default_factory=dict)  # names that are gone, each with the reason
+
+    @staticmethod
+    def of(kernel: Kernel) -> Program:
+        statements = {
+            d.name: Statement(d.name, d.axes, d.value, d.form in ("pad", "concat")) for d in kernel.definitions
+        }
+        return Program(Source(kernel), statements).without_dead("no output depends on it")
+
+    @property
+    def kernel(self) -> Kernel:
+        return self.source.kernel
+
+    @cached_property
+    def owners(self) -> dict[str, Statement]:
+        """The statement of each loop, by the loop's name."""
+        return {loop.name: statement for statement in self.statements.values() for loop in statement.loops}
+
+    @cached_property
+    def users(self) -> dict[str, list[Statement]]:
+        """The statements that read each tensor."""
+        users: dict[str, list[Statement]] = {name: [] for name in self.source.tensors}
+        for statement in self.statements.values():
+            for name in statement.inputs:
+                users[name].append(statement)
+        return users
+
+    @cached_property
+    def guests(self) -> dict[str, list[Statement]]:
+        """The statements that are fused into each loop."""
+        guests: dict[str, list[Statement]] = {name: [] for name in self.owners}
+        for statement in self.statements.values():
+            for place in statement.places:
+                guests[place.loop].append(statement)
+        return guests
+
+    def loop(self, name: str) -> Loop:
+        return next(loop for loop in self.owners[name].loops if loop.name == name)
+
+    def host(self, statement: Statement) -> Statement:
+        """The statement whose launch writes this one."""
+        while statement.follows:
+            statement = self.owners[statement.follows]
+        return statement
+
+    def root(self, statement: Statement) -> Statement:
+        """The statement whose launch this one was first fused into, or itself."""
+        while statement.places:
+            statement = self.owners[statement.places[0].loop]
+        return statement
+
+    def within(self, loops: tuple[Loop, ...]) -> Iterator[Statement]:
+        """The statements fused into these loops, and into theirs."""
+        seen: set[str] = set()
+        waiting = list(loops)
+        while waiting:
+            for guest in self.guests.get(waiting.pop().name, ()):
+                if guest.name not in seen:
+                    seen.add(guest.name)
+                    waiting += guest.loops
+                    yield guest
+
+    def with_statements(self, *changed: Statement) -> Program:
+        return replace(self, statements={**self.statements, **{statement.name: statement for statement in changed}})
+
+    def with_loop(self, loop: Loop) -> Program:
+        owner = self.owners[loop.name]
+        loops = tuple(loop if old.name == loop.name else old for old in owner.loops)
+        return self.with_statements(replace(owner, loops=loops))
+
+    def without_dead(self, reason: str) -> Program:
+        """Drop the statements that no output needs, with their loops and whatever stood in those."""
+        live = set(self.kernel.outputs)
+        for statement in reversed(list(self.statements.values())):
+            if statement.name in live:
+                live.update(statement.inputs)
+        dead = [statement for statement in self.statements.values() if statement.name not in live]
+        gone = {name for statement in dead for name in (statement.name, *(loop.name for loop in statement.loops))}
+        statements = {}
+        for name, statement in self.statements.items():
+            if name in live:
+                places = tuple(place for place in statement.places if place.loop not in gone)
+                statements[name] = statement if places == statement.places else replace(statement, places=places)
+        stages = tuple(stage for stage in self.stages if stage.loop not in gone and stage.tensor not in gone)
+        return Program(self.source, statements, stages, {**dict.fromkeys(gone, reason), **self.retired})

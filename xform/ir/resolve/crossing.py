@@ -1,0 +1,191 @@
+"""Reductions whose terms lie in several blocks: atomics, or partial results and a launch that merges them."""
+
+from dataclasses import dataclass, replace
+
+from xform.errors import XformError
+from xform.ir.expr import Axis, Expr, IndexValue, Op, Read, identity, op
+from xform.ir.form import Form, Part
+from xform.ir.index import Index
+from xform.ir.nest import Assign, Buffer
+from xform.ir.regions import span
+from xform.ir.resolve.instance import Instance, Level
+from xform.ir.resolve.scopes import box_axes, unproven
+
+
+@dataclass(frozen=True)
+class _Share:
+    """What one block holds of a state."""
+
+    axes: tuple[Axis, ...]
+    value: Expr
+    point: dict[str, Index]  # where it belongs, by the statement's free axes as written
+    guards: tuple[Index, ...]
+
+
+def takes_atomics(form: Form) -> bool:
+    return all(state.repair is None and state.value.dtype != "bool" for state in form.states)
+
+
+def reduce_across_blocks(instance: Instance) -> Form | None:
+    """Emit the block's work. Gives what a later launch must still do, if anything."""
+    form, statement = instance.form, instance.statement
+    splits_itself = any(loop.blocks for loop in statement.loops)
+    mode = statement.reduce or ("block" if takes_atomics(form) and not splits_itself else "partials")
+    if mode != "partials" and not takes_atomics(form):
+        raise XformError(f"atomics cannot merge the running state of {form.name}; use reduce=partials")
+    alone = _holds_whole_groups(instance)
+    each = mode == "atomic" and not alone and not any(state.matrix for state in form.states)
+    wanted = form.needed(*(state.read for state in form.states))
+    instance.compute(wanted - {state.name for state in form.states} if each else wanted)
+    origin = form.grouping.origin if form.grouping else form
+    if alone:
+        _finish_groups(instance, origin)
+        return None
+    slots = instance.crossing if mode == "partials" else []
+    slot_axes = tuple(Axis(f"{tiling.name}'", tiling.trips) for tiling in slots)
+    divisor = None if slots else _direct_divisor(instance, origin)
+    totals: dict[str, Read] = {}
+    for state in form.states:
+        assert state.combine
+        dtype = state.value.dtype
+        start = identity("max" if state.combine == "peak" else state.combine, dtype).value
+        if divisor is None:
+            kept = origin.axes if form.grouping else tuple(form.every_axis[name] for name in form.spans[state.name])
+            shape = tuple(axis.extent for axis in (*slot_axes, *kept))
+            fill = None if slots and not form.grouping else start
+            name = instance.draft.declare(Buffer(f"{state.name}:blocks", dtype, shape, "global", fill))
+            totals[state.name] = Read(name, tuple(axis.var for axis in (*slot_axes, *kept)), dtype)
+        else:
+            instance.draft.write(form.name, start)
+            totals[state.name] = Read(form.name, origin.store, dtype)
+        _contribute(instance, state, totals[state.name], divisor or (), None if slots else "each" if each else "block")
+    return None if divisor is not None else _merged(origin, totals, slot_axes)
+
+
+def _contribute(instance: Instance, state: Part, total: Read, divisor: tuple[Expr, ...], atomic: str | None) -> None:
+    form = instance.form
+    level = instance.levels[instance.inner if atomic == "each" else instance.outer]
+    axes = form.spans[state.name]
+    # Iterations along an axis that the state lacks all hold the same values, and only the first hands them in.
+    tilings = [t for outer in instance.levels if outer.scope.holds(level.scope) for t in outer.tilings]
+    first = unproven([-tiling.var for tiling in tilings if tiling.axis not in (*axes, *form.summed)])
+    slots = {f"{tiling.name}'": tiling.var for tiling in instance.crossing}
+    label = f"{form.name}:{'partial' if atomic is None else 'atomic'}"
+    if atomic == "each":
+        work = instance.emit(label, level, (*axes, *instance.reduced), total, state.value)
+        share = _Share(work.assign.axes, work.assign.value, _point(instance, level), work.assign.guards)
+    else:
+        share = _share(instance, state, level)
+        work = instance.add(Assign(label, share.axes, total, share.value), level.scope)
+    target = total.substitute(share.point | slots)
+    assert isinstance(target, Read)
+    value = op("div", share.value, *divisor) if divisor else share.value
+    combine = state.combine if atomic else None
+    work.assign = replace(
+        work.assign, target=target, value=value, guards=share.guards + first, combine=combine, atomic=atomic
+    )
+
+
+def _point(instance: Instance, level: Level) -> dict[str, Index]:
+    positions = {name: level.box[name].position(name) for name in instance.free}
+    if (grouping := instance.form.grouping) is None:
+        return positions
+    return {a.name: index.substitute(positions) for a, index in zip(grouping.origin.axes, grouping.group, strict=True)}
+
+
+def _share(instance: Instance, state: Part, level: Level) -> _Share:
+    """A state's tile; after a reshape, reduced once more to the results that the block touches."""
+    tile, point = instance.tiles[state.name], _point(instance, level)
+    axes, guards = box_axes(level.box, tile.axes), instance.guards(level, tile.axes)
+    if (grouping := instance.form.grouping) is None:
+        return _Share(axes, tile.on(level), point, guards)
+    assert state.combine
+    running = {axis.name: axis.extent for axis in axes}
+    groups, tests, touched = [], [], []
+    for written, index in zip(grouping.origin.axes, grouping.group, strict=True):
+        if index.name in running:
+            groups.append(Axis(index.name, running[index.name]))
+            touched += level.box[index.name].guards(index.name)
+            continue
+        found = span(point[written.name], running, instance.draft.sizes)
+        partial = found is not None and not found.low.names <= instance.draft.sizes
+        groups.append(Axis(f"{written.name}'group", found.width + 1 if found and partial else written.extent))
+        position = groups[-1].var + (found.low if found and partial else 0)
+        tests.append(op("eq", IndexValue(point[written.name]), IndexValue(position)))
+        touched += [position, written.extent - 1 - position, *([found.high - position] if found and partial else [])]
+        point[written.name] = position
+    name = instance.draft.declare(Buffer(f"{state.name}:groups", tile.dtype, tuple(axis.extent for axis in groups)))
+    target, start = Read(name, tuple(axis.var for axis in groups), tile.dtype), identity(state.combine, tile.dtype)
+    value: Expr = tile.on(level)
+    for test in tests:
+        value = op("where", test, value, start)
+    label = f"{instance.form.name}:regroup"
+    instance.add(Assign(label, tuple(groups), target, start), level.scope)
+    instance.add(
+        Assign(label, tuple(dict.fromkeys((*groups, *axes))), target, value, guards, state.combine), level.scope
+    )
+    return _Share(tuple(groups), target, point, unproven(touched))
+
+
+def _holds_whole_groups(instance: Instance) -> bool:
+    """Whether no result has terms in two blocks."""
+    grouping, level = instance.form.grouping, instance.levels[0]
+    if grouping is None or len({tiling.axis for tiling in instance.crossing} & grouping.mixed) < len(instance.crossing):
+        return False
+    running = {name: level.box[name].extent for name in instance.free}
+    spans = [span(index, running, instance.draft.sizes) for index in _point(instance, level).values()]
+
+    def apart(loop: str) -> bool:
+        lines = ((found, found.low.split(loop)) for found in spans if found)
+        return any(line is not None and line[0] == found.width + 1 for found, line in lines)
+
+    return all(apart(tiling.name) for tiling in instance.crossing)
+
+
+def _finish_groups(instance: Instance, origin: Form) -> None:
+    level = instance.levels[instance.outer]
+    shares = {state.name: _share(instance, state, level) for state in instance.form.states}
+    share = next(iter(shares.values()))
+    value = origin.result.substitute(share.point).rewrite(
+        lambda node: shares[node.tensor].value if isinstance(node, Read) and node.tensor in shares else node
+    )
+    target = instance.stored(level).with_indices(tuple(index.substitute(share.point) for index in origin.store))
+    assert isinstance(target, Read)
+    instance.draft.write(origin.name)
+    instance.add(Assign(f"{origin.name}:final", share.axes, target, value, share.guards), level.scope)
+
+
+def _direct_divisor(instance: Instance, origin: Form) -> tuple[Expr, ...] | None:
+    """If atomics can add up the tensor itself: what each contribution is divided by first, which may be nothing."""
+    state, *others = instance.form.states
+    same_type = instance.draft.source.tensors[origin.name].dtype == state.value.dtype
+    if others or not same_type or instance.form.spans[state.name] != instance.free:
+        return None
+    match origin.result:
+        case Op("div", (total, count)) if total == state.read and state.combine == "sum":
+            return (count,) if not count.reads() and count.variables() <= instance.draft.sizes else None
+    return () if origin.result == state.read else None
+
+
+def _merged(form: Form, totals: dict[str, Read], slots: tuple[Axis, ...]) -> Form:
+    """The same statement, with each block's state in the place of a tile's."""
+
+    def handed_in(value: Expr, names: set[str]) -> Expr:
+        return value.rewrite(
+            lambda node: totals[node.tensor] if isinstance(node, Read) and node.tensor in names else node
+        )
+
+    def merging(part: Part) -> Part:
+        if part.snapshot:
+            return replace(part, value=handed_in(part.value, set(totals)), snapshot=False)
+        if part.state:
+            value = handed_in(part.repair or part.read, {part.name})
+            return replace(part, value=value, repair=None, score=None, matrix=None)
+        return part
+
+    reduced = {axis.name for axis in form.reduced}
+    guards = tuple(guard for guard in form.guards if guard.names.isdisjoint(reduced))
+    rest = replace(form, reduced=slots, guards=guards)
+    if slots:
+        return replace(rest, parts=tuple(map(merging, form.parts))).pruned()
+    return rest.map(lambda value: handed_in(value, set(totals))).pruned()

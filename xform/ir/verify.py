@@ -1,0 +1,93 @@
+"""Checks the promises that nest.py makes to NumPy and to lowering. A failure is a fault in the compiler."""
+
+from collections.abc import Mapping
+
+from xform.ir.expr import IndexValue, Op, Reduce
+from xform.ir.nest import Assign, Buffer, For, Launch, Nest, Node, assigns, walk
+
+
+class MalformedNest(AssertionError):
+    pass
+
+
+def verify(nest: Nest) -> None:
+    sizes = frozenset(nest.kernel.sizes)
+    shared = {buffer.name: buffer for buffer in nest.buffers}
+    names = [buffer.name for buffer in nest.buffers]
+    written = {parameter.name for parameter in nest.kernel.parameters}
+    for launch in nest.launches:
+        verify_launch(launch, sizes)
+        loops = [node for node in walk(launch.body) if isinstance(node, For)]
+        private = [buffer.name for holder in (launch, *loops) for buffer in holder.buffers]
+        names += [*private, *(loop.name for loop in (*launch.grid, *loops))]
+        for assign in assigns(launch.body):
+            for read in (*assign.value.reads(), assign.target):
+                if read.tensor not in private:
+                    _require(read.tensor in shared, assign.name, f"{read.tensor} is not declared")
+                    rank = len(shared[read.tensor].shape)
+                    _require(len(read.subscripts) == rank, assign.name, f"{read} has the wrong rank")
+                    _require(
+                        read is assign.target or read.tensor in written, assign.name, f"{read.tensor} is unwritten"
+                    )
+        written |= {assign.target.tensor for assign in assigns(launch.body)}
+    _require(len(names) == len(set(names)), nest.kernel.name, "a name is declared twice")
+    _require(written.issuperset(nest.kernel.outputs), nest.kernel.name, "an output is never written")
+
+
+def verify_launch(launch: Launch, sizes: frozenset[str]) -> None:
+    for loop in launch.grid:
+        _require(loop.extent.names <= sizes, loop.name, "its extent depends on more than sizes")
+    loops = [node for node in walk(launch.body) if isinstance(node, For)]
+    private = {buffer.name for holder in (launch, *loops) for buffer in holder.buffers}
+    targets = {assign.target.tensor for assign in assigns(launch.body)}
+    checker = _Checker(sizes, private, targets)
+    checker.body(launch, sizes | {loop.name for loop in launch.grid}, {})
+
+
+class _Checker:
+    def __init__(self, sizes: frozenset[str], private: set[str], targets: set[str]) -> None:
+        self.sizes, self.private, self.targets = sizes, private, targets
+        self.written: set[str] = set()
+
+    def body(self, holder: Launch | For, bound: frozenset[str], buffers: Mapping[str, Buffer]) -> None:
+        for buffer in holder.buffers:
+            _require(all(n.names <= self.sizes for n in buffer.shape), buffer.name, "its shape depends on a loop")
+        buffers = {**buffers, **{buffer.name: buffer for buffer in holder.buffers}}
+        node: Node
+        for node in holder.body:
+            if isinstance(node, Assign):
+                self.assign(node, bound, buffers)
+            else:
+                _require(node.start.names | node.stop.names <= bound, node.name, "its bounds use an unbound variable")
+                self.body(node, bound | {node.name}, buffers)
+
+    def assign(self, assign: Assign, bound: frozenset[str], buffers: Mapping[str, Buffer]) -> None:
+        name, axes = assign.name, [axis.name for axis in assign.axes]
+        _require(len(axes) == len(set(axes) - bound), name, "an axis is bound twice")
+        _require(all(axis.extent.names <= self.sizes for axis in assign.axes), name, "an extent depends on a loop")
+        used = frozenset().union(
+            *(e.variables() for e in (assign.value, assign.target, *map(IndexValue, assign.guards)))
+        )
+        _require(used <= bound.union(axes), name, f"{sorted(used - bound.union(axes))} are unbound")
+        _require(not any(isinstance(node, Reduce) for node in assign.value.walk()), name, "it holds a reduction")
+        if assign.matrix:
+            product = isinstance(assign.value, Op) and assign.value.name == "mul"
+            _require(product and assign.combine == "sum", name, "it is on the matrix unit, but is no sum of products")
+        for read in (*assign.value.reads(), assign.target):
+            is_target = read is assign.target and not assign.combine
+            if read.tensor not in self.private:
+                _require(
+                    read is assign.target or read.tensor not in self.targets,
+                    name,
+                    f"it reads {read.tensor}, which its launch writes",
+                )
+                continue
+            _require(read.tensor in buffers, name, f"{read.tensor} is out of scope")
+            _require(len(read.subscripts) == len(buffers[read.tensor].shape), name, f"{read} has the wrong rank")
+            _require(is_target or read.tensor in self.written, name, f"it reads {read.tensor} before any write")
+        self.written.add(assign.target.tensor)
+
+
+def _require(holds: bool, where: str, fault: str) -> None:
+    if not holds:
+        raise MalformedNest(f"{where}: {fault}")

@@ -1,0 +1,44 @@
+"""One pass instead of two for softmax, logsumexp and variance."""
+
+from dataclasses import replace
+
+from xform.ir.expand import STREAMABLE, form_of, outermost, softmax_factor
+from xform.ir.program import Program, Statement
+from xform.steps.declaration import Request, Step
+from xform.steps.repair import online
+
+
+def apply(request: Request) -> Program:
+    return request.program.with_statements(*(_converted(request, name) for name in request.operands))
+
+
+def _converted(request: Request, name: str) -> Statement:
+    statement = request.program.statements[name]
+    if statement.online:
+        request.refuse(f"{name} is already online", name)
+    if not _composites(statement):
+        if any(map(softmax_factor, outermost(statement.value))):
+            request.refuse(f"the softmax in {name} weights a sum; use 'convert-to-online-attention {name}'", name)
+        choices = [s.name for s in request.program.statements.values() if _composites(s) and not s.online]
+        advice = f"choices: {', '.join(choices)}" if choices else "no other statement has one left"
+        request.refuse(f"{name} has no softmax, logsumexp or variance outside other reductions; {advice}", name)
+    converted = replace(statement, online=online(False, _composites(statement)))
+    # A softmax's loops now run over the axis that it reduces.
+    reduced = {axis.name.rstrip("'"): axis.name for axis in form_of(converted).reduced}
+    return replace(
+        converted, loops=tuple(replace(loop, axis=reduced.get(loop.axis, loop.axis)) for loop in statement.loops)
+    )
+
+
+def _composites(statement: Statement) -> set[str]:
+    return {node.name for node in outermost(statement.value)}.intersection(STREAMABLE)
+
+
+STEP = Step(
+    "convert-to-online",
+    "Gives a `softmax`, `logsumexp` or `variance` a running state that is repaired after each tile, so that its "
+    "reduced axis takes one pass and can be split over blocks.",
+    apply,
+    "statement",
+    several=True,
+)

@@ -1,0 +1,95 @@
+"""A sum weighted by a softmax, as one statement with a running accumulator, maximum and sum."""
+
+from dataclasses import replace
+
+from xform.ir.expand import linear_factors, outermost, softmax_factor
+from xform.ir.expr import Expr, Read, Reduce
+from xform.ir.program import Program, Statement
+from xform.steps.declaration import Request, Step
+from xform.steps.inlining import check_size, value_at
+from xform.steps.names import describe
+from xform.steps.repair import online
+
+_LONGEST_CHAIN = 8  # of statements between the softmax and the sum
+
+
+def apply(request: Request) -> Program:
+    program, statement = request.program, request.statement
+    if statement.online:
+        request.refuse(f"{statement.name} is already online", statement.name)
+    value = weighted(program, statement)
+    if value is None:
+        choices = [s.name for s in program.statements.values() if not s.online and weighted(program, s)]
+        request.refuse(
+            f"{statement.name} does not sum a softmax times values along the softmax's own axis, as in "
+            f"sum(n, softmax(n, score) * V[n, e]); "
+            + (f"choices: {', '.join(choices)}" if choices else "no statement does"),
+            statement.name,
+        )
+    check_size(statement.name, value)
+    composites = {"softmax"} | {node.name for node in outermost(value)}
+    converted = replace(statement, value=value, online=online(True, composites))
+    return program.with_statements(converted).without_dead(
+        f"{describe(request.call)} made it a part of {statement.name}"
+    )
+
+
+def weighted(program: Program, statement: Statement) -> Expr | None:
+    """The statement's value with the softmax written inside the sum that it weights, if it has such a sum."""
+    bound = (axis for node in statement.value.walk() if isinstance(node, Reduce) for axis in node.axes)
+    taken = frozenset(axis.name for axis in (*statement.axes, *bound))
+    for total in outermost(statement.value):
+        if total.name == "sum" and (found := _with_softmax(program, total, list(linear_factors(total.body)), taken, 0)):
+            return _replaced(statement.value, total, found)
+    return None
+
+
+def _with_softmax(
+    program: Program, total: Reduce, factors: list[Expr], taken: frozenset[str], depth: int
+) -> Reduce | None:
+    if softmax_factor(total):
+        return total
+    for read in factors if depth < _LONGEST_CHAIN else ():
+        producer = program.statements.get(read.tensor) if isinstance(read, Read) else None
+        if (
+            producer
+            and isinstance(read, Read)
+            and not producer.padded
+            and _reads_whole_rows(program, producer, read, total)
+        ):
+            value = value_at(program, producer, read, taken)
+            inlined = replace(total, body=_replaced(total.body, read, value))
+            if found := _with_softmax(program, inlined, list(linear_factors(value)), taken, depth + 1):
+                return found
+    return None
+
+
+def _reads_whole_rows(program: Program, producer: Statement, read: Read, total: Reduce) -> bool:
+    """Whether each softmax of the producer is read along all of its axis, and along no other at once."""
+    agree = {frozenset(need.values) for need in program.kernel.requirements if need.kind == "equal"}
+    summed = {axis.name: axis.extent for axis in total.axes}
+    point = {axis.name: index for axis, index in zip(producer.axes, read.subscripts, strict=True)}
+    for node in producer.value.walk():
+        for axis in node.axes if isinstance(node, Reduce) and node.name == "softmax" else ():
+            if axis.name not in point:
+                continue
+            name = point[axis.name].name
+            if name not in summed or sum(name in index.names for index in read.subscripts) > 1:
+                return False
+            if summed[name] != axis.extent and {summed[name], axis.extent} not in agree:
+                return False
+    return True
+
+
+def _replaced(value: Expr, old: Expr, new: Expr) -> Expr:
+    return value.rewrite(lambda node: new if node == old else node)
+
+
+STEP = Step(
+    "convert-to-online-attention",
+    "S sums a softmax times values: makes it one statement with a running accumulator, maximum and sum, then a "
+    "division. Its key axis can then be tiled without the softmax ever being stored, and tiles that a mask rules "
+    "out are skipped.",
+    apply,
+    "statement",
+)

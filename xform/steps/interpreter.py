@@ -1,0 +1,90 @@
+"""Applies steps one after another, and keeps every state."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+
+from xform.errors import XformError, suggest
+from xform.ir.kernel import Kernel
+from xform.ir.program import Program
+from xform.ir.resolve import resolve
+from xform.steps.declaration import Request, Step, read_arguments
+from xform.steps.registry import STEPS as REWRITES
+from xform.syntax.items import StepCall
+from xform.targets import Target
+
+
+@dataclass(frozen=True)
+class Applied:
+    call: StepCall
+    program: Program  # after it
+    notes: tuple[str, ...]
+    chosen: tuple[StepCall, ...]  # plain steps with the same effect: itself, or what `auto` picked
+
+
+@dataclass(frozen=True)
+class History:
+    start: Program
+    target: Target
+    sizes: Mapping[str, int] | None = None  # only `auto` looks at them
+    applied: tuple[Applied, ...] = ()
+
+    @property
+    def program(self) -> Program:
+        return self.applied[-1].program if self.applied else self.start
+
+    @property
+    def states(self) -> tuple[Program, ...]:
+        """The program after 0, 1, 2 ... steps."""
+        return (self.start, *(entry.program for entry in self.applied))
+
+    @property
+    def steps(self) -> tuple[StepCall, ...]:
+        return tuple(entry.call for entry in self.applied)
+
+    @property
+    def plain_steps(self) -> tuple[StepCall, ...]:
+        """The same schedule, with each `auto` spelled out."""
+        return tuple(call for entry in self.applied for call in entry.chosen)
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return tuple(note for entry in self.applied for note in entry.notes)
+
+    def then(self, call: StepCall) -> History:
+        if call.name not in STEPS:
+            raise XformError(f"unknown step '{call.name}'; {suggest(call.name, STEPS)}", call.position)
+        request = Request(self.program, self.target, self.sizes, call, chosen=(call,))
+        try:
+            read_arguments(STEPS[call.name], request)
+            program = STEPS[call.name].apply(request)
+            resolve(program)
+        except XformError as error:
+            raise XformError(error.message, error.position or call.position) from None
+        return replace(self, applied=(*self.applied, Applied(call, program, tuple(request.notes), request.chosen)))
+
+    def then_all(self, calls: Iterable[StepCall]) -> History:
+        history = self
+        for call in calls:
+            history = history.then(call)
+        return history
+
+
+def replay(
+    kernel: Kernel, steps: Iterable[StepCall], target: Target, sizes: Mapping[str, int] | None = None
+) -> History:
+    return History(Program.of(kernel), target, sizes).then_all(steps)
+
+
+def _auto(request: Request) -> Program:
+    from xform.steps.auto import choose  # it tries steps out through this module
+
+    steps, explanation = choose(request.program, request.target, request.sizes)
+    request.chosen = tuple(replace(step, position=request.call.position) for step in steps)
+    history = History(request.program, request.target, request.sizes).then_all(request.chosen)
+    request.notes += [*explanation, *history.notes, *([] if steps else ["auto found nothing left to schedule"])]
+    return history.program
+
+
+STEPS = {**REWRITES, "auto": Step("auto", "Schedules all that is left, as ordinary steps that can be printed.", _auto)}
