@@ -30,9 +30,8 @@ def in_order(kernel: Kernel, positional: Sequence[Any], named: Mapping[str, Any]
         raise XformError(f"{call} takes {len(names)} argument{'s' * (len(names) != 1)}, not {len(positional)}")
     values = dict(zip(names, positional, strict=False))
     for word, value in named.items():
-        # Python normalises the keywords in a call, so that µ (micro) arrives as μ (mu).
-        name = word if word in names else next((n for n in names if unicodedata.normalize("NFKC", n) == word), None)
-        if name is None:
+        name = unicodedata.normalize("NFKC", word)  # as scripts and Python do with names
+        if name not in names:
             raise XformError(f"{call} has no parameter '{word}'; {suggest(word, names)}")
         if name in values:
             raise XformError(f"{call} was given {name} twice")

@@ -3,7 +3,6 @@
 import atexit
 import hashlib
 import json
-import os
 import shutil
 import tempfile
 import warnings
@@ -11,15 +10,10 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 
-import platformdirs
-
+from xform.bundled import cache_folder
 from xform.errors import XformError
 
 _DIGITS = 32
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XFORM_CACHE") or platformdirs.user_cache_path("xform")).expanduser().absolute()
 
 
 def cached_file(key_parts: Sequence[str], suffix: str, build: Callable[[Path], None]) -> Path:
