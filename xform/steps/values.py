@@ -52,6 +52,17 @@ def number(low: int, high: int) -> Kind:
     return Kind("n", lambda key, value, _: _whole(key, value, low, high))
 
 
+def one_of(*numbers: int) -> Kind:
+    spelled = [str(number) for number in numbers]
+
+    def read(key: str, value: Value, _: Program) -> int:
+        if isinstance(value, bool) or not isinstance(value, int) or value not in numbers:
+            raise XformError(f"{key} must be {', '.join(spelled[:-1])} or {spelled[-1]}, not {format_value(value)}")
+        return value
+
+    return Kind("|".join(spelled), read, lambda _: spelled)
+
+
 def word(*words: str) -> Kind:
     return Kind("|".join(words), lambda key, value, _: _word(key, value, words), lambda _: words)
 
