@@ -86,7 +86,7 @@ def _wgmma(form: str, dtype: str, columns: int) -> str:
     outputs = ", ".join(f'"+f"(d[{i}])' for i in range(count))
     parameters = ", ".join(f"int {flag}" for flag in flags)
     return f"""template <> struct xf_wgmma_{name}<xf_{dtype}, {columns}> {{
-  template <{parameters}> XF_DEVICE void run(float* d, {a_type} a, xf_u64 b, bool accumulate) {{
+  template <{parameters}> static XF_DEVICE void run(float* d, {a_type} a, xf_u64 b, bool accumulate) {{
     asm volatile("{{ .reg .pred keep; setp.ne.b32 keep, {accumulate}, 0; "
                  "wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{dtype}.{dtype} "
                  "{{{", ".join(places[:count])}}}, {a}, {b}, keep, 1, 1, {", ".join(transposes)}; }}"

@@ -102,7 +102,7 @@ def _launch(spec: _LaunchSpec, name: str, source: str) -> Counter[str]:
         outcome = _runtime().xf_sim_launch(ctypes.byref(spec), ctypes.byref(report), ctypes.byref(line))
         text = (report.value or b"").decode(errors="replace")
     if outcome == _INTERRUPTED:
-        raise KeyboardInterrupt
+        raise XformError(f"the simulation of '{name}' was interrupted")  # if Python's handler has not raised already
     if outcome == _FAILED:
         shown = "".join(f"\n  near line {line.value}: {code.strip()}" for code in _line(source, line.value))
         raise XformError(f"the simulator stopped '{name}' in {text}{shown}")

@@ -35,13 +35,24 @@ XF_DEVICE double xf_bits_f64(xf_u64 bits) { return __longlong_as_double(bits); }
 XF_DEVICE xf_u32 xf_bits_of(float x) { return __float_as_uint(x); }
 XF_DEVICE xf_u64 xf_bits_of(double x) { return __double_as_longlong(x); }
 
-template <int BYTES> XF_DEVICE void xf_from_global(xf_u32* w, const void* from, bool ok) {
+template <int BYTES> XF_DEVICE void xf_from_global(xf_u32* w, void* from, bool ok) {
   if (!ok) return;
   if constexpr (BYTES == 16) { uint4 v = *(const uint4*)from; w[0] = v.x, w[1] = v.y, w[2] = v.z, w[3] = v.w; }
   else if constexpr (BYTES == 8) { uint2 v = *(const uint2*)from; w[0] = v.x, w[1] = v.y; }
   else if constexpr (BYTES == 4) w[0] = *(const xf_u32*)from;
   else if constexpr (BYTES == 2) w[0] = *(const xf_u16*)from;
   else w[0] = *(const unsigned char*)from;
+}
+// A pointer to const is to a buffer that the launch never writes. Left to itself, the compiler would often branch
+// around such a load, so the wide ones carry their own predicate. Volatile keeps them inside outer guards.
+template <int BYTES> XF_DEVICE void xf_from_global(xf_u32* w, const void* from, bool ok) {
+  if constexpr (BYTES == 16)
+    asm volatile("{ .reg .pred ok; setp.ne.b32 ok, %5, 0; @ok ld.global.nc.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+        : "+r"(w[0]), "+r"(w[1]), "+r"(w[2]), "+r"(w[3]) : "l"(__cvta_generic_to_global(from)), "r"((int)ok));
+  else if constexpr (BYTES == 8)
+    asm volatile("{ .reg .pred ok; setp.ne.b32 ok, %3, 0; @ok ld.global.nc.v2.u32 {%0, %1}, [%2]; }"
+        : "+r"(w[0]), "+r"(w[1]) : "l"(__cvta_generic_to_global(from)), "r"((int)ok));
+  else xf_from_global<BYTES>(w, const_cast<void*>(from), ok);
 }
 
 template <int BYTES> XF_DEVICE void xf_to_global(void* to, const xf_u32* w) {

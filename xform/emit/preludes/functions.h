@@ -51,7 +51,8 @@ XF_DEVICE double xf_log_reduce(double x, double& exponent) {
 
 template <class T> XF_DEVICE T xf_log_edges(T x, T usual) {
   const T infinity = xf_bits_f32(0x7f800000), not_a_number = xf_bits_f32(0x7fc00000);
-  return x == infinity ? x : x > 0 ? usual : x == 0 ? -infinity : not_a_number;
+  const T of_zero = x == 0 ? -infinity : not_a_number, edge = x == infinity ? x : of_zero;
+  return ((x > 0) & (x < infinity)) ? usual : edge;
 }
 
 // Adds to a sum that is held in two parts.

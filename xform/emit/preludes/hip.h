@@ -121,6 +121,11 @@ XF_DEVICE float xf_from_f16(xf_u16 bits) { return __builtin_bit_cast(_Float16, b
 
 XF_DEVICE xf_u16 xf_to_f16(float x) { return __builtin_bit_cast(xf_u16, (_Float16)x); }
 
+XF_DEVICE xf_u32 xf_pack_f16(float low, float high) { return __builtin_bit_cast(xf_u32, (xf_vector<_Float16, 2>{(_Float16)low, (_Float16)high})); }
+
+// Bytes 0 to 3 are the second operand's, and 4 to 7 the first's.
+XF_DEVICE xf_u32 xf_upper_halves(xf_u32 low, xf_u32 high) { return __builtin_amdgcn_perm(high, low, 0x07060302); }
+
 XF_DEVICE float xf_maximum(float a, float b) { return __builtin_isunordered(a, b) ? __builtin_nanf("") : __builtin_fmaxf(a, b); }
 
 XF_DEVICE float xf_minimum(float a, float b) { return __builtin_isunordered(a, b) ? __builtin_nanf("") : __builtin_fminf(a, b); }

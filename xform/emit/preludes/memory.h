@@ -28,7 +28,7 @@ template <int N, int R> XF_DEVICE void xf_pack(xf_u32* words, const xf_regs<xf_u
   XF_UNROLL for (int i = 0; i < N / 2; ++i) words[i] = r.words[at / 2 + i];
 }
 
-template <int N, class T, int R> XF_DEVICE void xf_load(xf_regs<T, R>& r, int at, const T* base, xf_i64 offset, bool ok) {
+template <int N, class T, int R, class Element> XF_DEVICE void xf_load(xf_regs<T, R>& r, int at, Element* base, xf_i64 offset, bool ok) {
   xf_u32 words[4] = {};
   xf_from_global<N * sizeof(T)>(words, base + offset, ok);
   xf_unpack<N>(r, at, words);
@@ -54,7 +54,7 @@ template <int N, class T, int R> XF_DEVICE void xf_store_shared(const xf_regs<T,
 
 template <class T> XF_DEVICE T xf_read(const T* base, xf_i64 offset, bool ok) {
   xf_regs<T, 1> r;
-  xf_load<1>(r, 0, base, offset, ok);
+  xf_load<1>(r, 0, const_cast<T*>(base), offset, ok);
   return r[0];
 }
 

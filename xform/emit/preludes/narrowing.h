@@ -5,6 +5,4 @@ XF_DEVICE xf_u32 xf_rounded_for_bf16(float x) { return x != x ? 0x7fff0000 : xf_
 
 XF_DEVICE xf_u16 xf_to_bf16(float x) { return xf_rounded_for_bf16(x) >> 16; }
 
-XF_DEVICE xf_u32 xf_pack_bf16(float low, float high) { return xf_rounded_for_bf16(low) >> 16 | (xf_rounded_for_bf16(high) & 0xffff0000); }
-
-XF_DEVICE xf_u32 xf_pack_f16(float low, float high) { return xf_to_f16(low) | (xf_u32)xf_to_f16(high) << 16; }
+XF_DEVICE xf_u32 xf_pack_bf16(float low, float high) { return xf_upper_halves(xf_rounded_for_bf16(low), xf_rounded_for_bf16(high)); }

@@ -55,6 +55,9 @@ xf_u16 xf_to_f16(float x) {
   return sign | (rest - (112 << 23) + 0xfff + (rest >> 13 & 1)) >> 13;
 }
 
+xf_u32 xf_pack_f16(float low, float high) { return xf_to_f16(low) | (xf_u32)xf_to_f16(high) << 16; }
+static xf_u32 xf_upper_halves(xf_u32 low, xf_u32 high) { return low >> 16 | (high & 0xffff0000); }
+
 #include "narrowing.h"
 #include "numbers.h"
 #include "functions.h"

@@ -1,5 +1,6 @@
 // Leaving a launch with a message, also when the kernel's own code traps.
 #pragma once
+#include <pthread.h>
 #include <setjmp.h>
 #include <signal.h>
 
@@ -43,10 +44,14 @@ static std::string agent_name(int agent) {
   return text("the copy engine of block %d", block.index);
 }
 
+static pthread_t simulating_thread;
+
 static void on_signal(int number) {
+  bool ours = pthread_equal(pthread_self(), simulating_thread);
   // The first Ctrl-C waits for a safe place. The second also leaves a loop that calls no wrapper.
-  if (number == SIGINT && interrupted) siglongjmp(way_out, INTERRUPTED);
+  if (number == SIGINT && interrupted && ours) siglongjmp(way_out, INTERRUPTED);
   else if (number == SIGINT) interrupted = 1;
+  else if (!ours) signal(number, SIG_DFL);  // another thread's crash takes its usual course
   else if (number == SIGFPE) fail("integer division by zero");
   else if (self) self->line = 0, fail("the kernel crashed: it touched memory without a wrapper, or its arrays overflow the stack");
   else fail("the simulator crashed");
@@ -72,11 +77,16 @@ class SignalGuard {
     action.sa_handler = on_signal;
     action.sa_flags = SA_ONSTACK;
     interrupted = 0;
-    for (int i = 0; i < COUNT; ++i) sigaction(NUMBERS[i], &action, &before[i]);
+    simulating_thread = pthread_self();
+    for (int i = 0; i < COUNT; ++i) {
+      sigaction(NUMBERS[i], nullptr, &before[i]);
+      if (before[i].sa_handler != SIG_IGN) sigaction(NUMBERS[i], &action, nullptr);
+    }
   }
   ~SignalGuard() {
     for (int i = 0; i < COUNT; ++i) sigaction(NUMBERS[i], &before[i], nullptr);
     sigaltstack(&stack_before, nullptr);
+    if (interrupted) raise(SIGINT);  // for the handler that it was meant for
   }
 };
 
