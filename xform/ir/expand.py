@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import lru_cache
 
+from xform.errors import XformError
 from xform.ir import index as ix
 from xform.ir.contraction import on_matrix_unit
 from xform.ir.dtypes import FLOATS
@@ -21,6 +22,11 @@ Bound = Mapping[str, Index]  # written axes that go by another name
 def form_of(statement: Statement) -> Form:
     form = _Expansion(statement).form()
     for change in statement.layout:
+        if lost := set(change.old) - {axis.name for axis in (*form.axes, *form.reduced)}:
+            raise XformError(
+                f"{min(lost)} was split or merged, and would no longer be an axis of {statement.name}; "
+                "put this step before that one"
+            )
         form = form.reindexed(change)
     for label, use in statement.matrix:
         form = on_matrix_unit(form, label, use)

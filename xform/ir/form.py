@@ -138,16 +138,29 @@ class Form:
 
     def view(self, subscripts: tuple[Index, ...]) -> tuple[Index, ...] | None:
         """The point of its axes that computes an element of the tensor."""
-        point = {axis.name: axis.var for axis in self.axes}
-        for stored, subscript in zip(self.store, subscripts, strict=True):
-            if stored.name in point:
-                point[stored.name] = subscript
+        point = self._guess(subscripts)
         if self.is_plain or tuple(stored.substitute(point) for stored in self.store) == subscripts:
             return tuple(point.values())
         if self.load is None:
             return None
         values = {dimension(rank): subscript for rank, subscript in enumerate(subscripts)}
         return tuple(index.substitute(values) for index in self.load)
+
+    def along(self, axis: str, subscripts: tuple[Index, ...]) -> Index | None:
+        """One coordinate of `view`, which can be known when those of unrelated dimensions are not."""
+        point = self._guess(subscripts)
+        if (view := self.view(subscripts)) is not None:
+            return dict(zip(point, view, strict=True))[axis]
+        related = {axis}
+        for _ in self.store:
+            related = related.union(*(point.keys() & s.names for s in self.store if s.names & related))
+        pairs = zip(self.store, subscripts, strict=True)
+        return point[axis] if all(s.substitute(point) == index for s, index in pairs if s.names & related) else None
+
+    def _guess(self, subscripts: tuple[Index, ...]) -> dict[str, Index]:
+        """An axis that is a dimension has its subscript there; any other, the reader's axis of the same name."""
+        point = {axis.name: axis.var for axis in self.axes}
+        return point | {s.name: index for s, index in zip(self.store, subscripts, strict=True) if s.name in point}
 
     def reindexed(self, change: Reindex) -> Form:
         values = dict(zip(change.old, change.values, strict=True))

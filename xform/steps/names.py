@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from xform.errors import XformError, suggest
+from xform.errors import Position, XformError, suggest
 from xform.ir.expand import form_of
 from xform.ir.program import Program, Statement
 from xform.syntax import format_step
@@ -29,6 +29,19 @@ def axis_names(statement: Statement) -> dict[str, str]:
     """Each axis as scripts spell it, with its name in the statement's form: an online softmax's is the reduced one."""
     form = form_of(statement)
     return {axis.name.rstrip("'"): axis.name for axis in (*form.axes, *form.reduced)}
+
+
+def axis_named(statement: Statement, name: str, position: Position | None) -> str:
+    """The name in the statement's form of an axis that a step names."""
+    axes = axis_names(statement)
+    if name in axes:
+        return axes[name]
+    fault = f"{statement.name} has no axis '{name}'"
+    if any(name in change.old for change in statement.layout):
+        fault += " since split-axis or merge-axes replaced it"
+    elif any(axis.name.rstrip("'") == name for axis in form_of(statement).whole):
+        fault = f"'{name}' belongs to a nested reduction of {statement.name}, which must be a statement of its own"
+    raise XformError(f"{fault}; {suggest(name, axes)}", position)
 
 
 def part_names(statement: Statement) -> list[str]:

@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from xform.errors import XformError, suggest
+from xform.errors import XformError
 from xform.ir import index as ix
 from xform.ir.expand import form_of
 from xform.ir.index import Index
 from xform.ir.program import Loop, Program, Statement
 from xform.steps.declaration import Request, Setting, Step
-from xform.steps.names import axis_names
+from xform.steps.names import axis_named, axis_names
 from xform.steps.values import word
 from xform.syntax.items import Option
 
@@ -27,7 +27,7 @@ def apply(request: Request) -> Program:
     loops = list(statement.loops)
     for option in request.axes:
         assert isinstance(option.value, Index)
-        axis = _axis(statement, option)
+        axis = axis_named(statement, option.key, option.position)
         same = [loop for loop in loops if loop.axis == axis]
         written = f"{statement.name}.{option.key}"
         count = sum(loop.name == written or loop.name.startswith(f"{written}.") for loop in loops)
@@ -36,23 +36,11 @@ def apply(request: Request) -> Program:
         loops.insert(sum(other.blocks for other in loops) if blocks else len(loops), loop)
     if len(loops) > MOST_LOOPS:
         request.refuse(f"{statement.name} would have more loops than the limit of {MOST_LOOPS}")
-    splits = blocks and any(_axis(statement, option) in form_of(statement).summed for option in request.axes)
+    splits = blocks and any(axis_names(statement)[option.key] in form_of(statement).summed for option in request.axes)
     if "reduce" in request.options and not splits:
         request.refuse("reduce= is for a reduction axis that is tiled with on=blocks", "reduce")
     how = request.options.get("reduce", statement.reduce)
     return request.program.with_statements(replace(statement, loops=tuple(loops), reduce=how))
-
-
-def _axis(statement: Statement, option: Option) -> str:
-    axes = axis_names(statement)
-    if option.key in axes:
-        return axes[option.key]
-    fault = f"{statement.name} has no axis '{option.key}'"
-    if any(option.key in change.old for change in statement.layout):
-        fault += " since split-axis or merge-axes replaced it"
-    elif any(axis.name.rstrip("'") == option.key for axis in form_of(statement).whole):
-        fault = f"'{option.key}' belongs to a nested reduction of {statement.name}, which needs a statement of its own to be tiled"
-    raise XformError(f"{fault}; {suggest(option.key, axes)}", option.position)
 
 
 def _check_nesting(loop: Loop, same: list[Loop], option: Option) -> None:

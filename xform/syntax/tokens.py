@@ -19,7 +19,7 @@ WORD = rf"{NAME}(?:[-.:]{_LETTER}+)*"
 _DOTTED = rf"{NAME}(?:[.:]{_LETTER}+)*"
 
 CONSTANTS = ("inf", "nan", "true", "false")
-_RESERVED = {"and": "AND", "or": "OR", "not": "NOT", **dict.fromkeys(CONSTANTS, "NUMBER")}
+RESERVED = {"and": "AND", "or": "OR", "not": "NOT", **dict.fromkeys(CONSTANTS, "NUMBER")}
 _SIGNS = {
     **{"->": "_ARROW", "**": "POWER", "...": "ELLIPSIS", "=": "_EQUALS", ",": "_COMMA", ":": "COLON"},
     **{"(": "LPAR", ")": "RPAR", "[": "LSQB", "]": "RSQB", "{": "LBRACE", "}": "RBRACE"},
@@ -137,7 +137,7 @@ def _name(source: Source, token: Token) -> Token:
             if not letter.isascii() and not ("_" * bool(place) + letter).isidentifier():
                 raise _stray(source, token.start + place)
         token = token._replace(text=unicodedata.normalize("NFKC", token.text))  # as Python does
-    return token._replace(type=_RESERVED[token.text]) if token.text in _RESERVED else token
+    return token._replace(type=RESERVED[token.text]) if token.text in RESERVED else token
 
 
 def _track_brackets(source: Source, token: Token, opened: list[Token]) -> None:

@@ -86,11 +86,8 @@ def _tiled_reads(
 
 def _matched(form: Form, producer: Form, read: Read, tilings: list[Tiling], padded: bool) -> list[Tiling] | None:
     """The same loops on an axis of the consumer, if the subscript is that axis or steps along it in whole tiles."""
-    view = producer.view(read.subscripts)
-    if view is None:
-        return None
-    index, extent = next((i, a.extent) for i, a in zip(view, producer.axes, strict=True) if a.name == tilings[0].axis)
-    if padded and unproven([index, extent - 1 - index]):
+    index, extent = producer.along(tilings[0].axis, read.subscripts), producer.every_axis[tilings[0].axis].extent
+    if index is None or (padded and unproven([index, extent - 1 - index])):
         return None
     for axis in (*form.axes, *form.reduced):
         line = index.split(axis.name)

@@ -43,6 +43,8 @@ def _is_box(draft: Draft, work: Work, read: Read, scope: Scope) -> bool:
             return False
         if work.assign.matrix and [slope for name, slope in slopes.items() if name in own] not in ([], [1]):
             return False
+        if work.assign.matrix and len(subscript.names & own) > 1:
+            return False
         used += own & slopes.keys()
     return len(used) == len(set(used)) and not (work.assign.matrix and _padding(work, read))
 
