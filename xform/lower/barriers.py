@@ -1,6 +1,6 @@
 """Put a barrier wherever threads may meet in memory, across iterations too."""
 
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 
 from xform.lower.block import Block
 from xform.lower.ops import (
@@ -28,9 +28,10 @@ class _Since:
     read: frozenset[str] = frozenset()
     written: frozenset[str] = frozenset()
     leaving: frozenset[str] = frozenset()
+    ordered_in_warps: frozenset[str] = frozenset()
 
     def __or__(self, other: "_Since") -> "_Since":
-        return _Since(self.read | other.read, self.written | other.written, self.leaving | other.leaving)
+        return _Since(*(mine | theirs for mine, theirs in zip(astuple(self), astuple(other), strict=True)))
 
 
 def insert_barriers(block: Block, body: Body) -> Body:
@@ -47,6 +48,9 @@ class _Placer:
             w for w in works(body) if isinstance(w, TensorCopy) or isinstance(w, Product) and w.instruction.asynchronous
         ]
         self.read_by_engines = {name for work in engines for name in work.reads()}
+        # Each warp has its own part of these tiles.
+        self.by_warps = {w.tile.tensor for w in engines if isinstance(w, TensorCopy) and w.shares}
+        self.by_warps -= {n for w in works(body) if not (isinstance(w, TensorCopy) and w.shares) for n in w.reads()}
 
     def run(self, body: Body, since: _Since) -> tuple[Body, _Since]:
         ops: list[Operation] = []
@@ -57,14 +61,16 @@ class _Placer:
             clobbered = overlapping(self.block, first[1])
             if clobbered & since.leaving:
                 ops.append(Wait("store", 0))
-                since = _Since(since.read | since.leaving, since.written)
-            if (
-                isinstance(op, Barrier)
-                or (reads | first[0]) & since.written
-                or clobbered & (since.read | since.written)
-            ):
-                ops.append(Barrier(fence=bool(since.written & self.read_by_engines)))
+                since = replace(since, read=since.read | since.leaving, leaving=frozenset())
+            own = (reads | first[0] | first[1]) & self.by_warps
+            hazards = (reads | first[0]) & since.written | clobbered & (since.read | since.written)
+            fence = bool(since.written & self.read_by_engines)
+            if isinstance(op, Barrier) or (hazards | clobbered & since.ordered_in_warps) - own:
+                ops.append(Barrier(fence))
                 since = _Since(leaving=since.leaving)
+            elif hazards:
+                ops.append(Barrier(fence, warp=True))
+                since = _Since(since.read - own, since.written - own, since.leaving, since.ordered_in_warps | own)
             if isinstance(op, Barrier):
                 continue
             since |= self._left_by(op, reads, writes)

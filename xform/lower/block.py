@@ -15,6 +15,8 @@ from xform.targets.layout import Fragment, SharedLayout
 
 BLOCK = ix.var("%block", 0, 2**31 - 2)
 BLOCKS = ix.var("%blocks", 1, 2**31 - 1)
+TEAM = ix.counter("%team", 2)
+ROUND = "%round"  # the loop over a persistent block's tiles
 WARPGROUP = 128
 
 
@@ -26,10 +28,13 @@ class Block:
     private: set[str]  # buffers that other blocks do not see; one in global space has a copy a block
     threads: int = 0  # that compute; a producer warpgroup comes on top
     roles: bool = False
+    teams: int = 1  # sets of `threads` threads, which take a persistent block's tiles in turn
+    lookahead: int = 0  # tiles by which the producer may fetch ahead what a persistent block reads once a tile
     registers: dict[str, Fragment] = field(default_factory=dict)
     tiles: dict[str, SharedLayout] = field(default_factory=dict)
     offsets: dict[str, int] = field(default_factory=dict)
     panel_limits: dict[str, int] = field(default_factory=dict)  # of tiles that descriptors read, in elements
+    leaving: set[str] = field(default_factory=set)  # tiles that only carry a result on its way out
     rings: list[Ring] = field(default_factory=list)
     counters: list[Index] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -39,6 +44,10 @@ class Block:
     @property
     def cluster(self) -> int:
         return max((loop.marks.cluster for loop in self.launch.grid), default=1)
+
+    def copies(self, tile: str) -> int:
+        """Each team has its own of the tiles that it writes itself."""
+        return 1 if any(tile in (ring.name, *ring.buffers) for ring in self.rings) else self.teams
 
     def fresh(self, stem: str) -> str:
         name, number = stem, 1

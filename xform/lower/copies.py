@@ -10,6 +10,7 @@ from xform.ir.index import Index
 from xform.lower.access import VECTOR_BYTES, bounds, by_stride, copied, implies, vector_width
 from xform.lower.block import Block
 from xform.lower.ops import AsyncCopy, Body, Loop, Map, Operation, TensorCopy, Work, expand, walk, when, works
+from xform.targets.layout import Digit, Layout, Spread, thread_digits
 
 _LONGEST_BOX, _HIGHEST_RANK, _MOST_PIECES = 256, 5, 32
 
@@ -48,7 +49,7 @@ def choose_instructions(block: Block, body: Body) -> Body:
             if isinstance(box, tuple) and not guards and all(ix.nonnegative(at) for at in target.subscripts):
                 corner = {axis.name: 0 for axis in work.assign.axes}
                 outer = [guard.substitute(corner) for guard in work.assign.guards if guard not in inner]
-                return when(outer, [TensorCopy(work.assign, box, False)])
+                return when(outer, [_by_warps(block, TensorCopy(work.assign, box, False), body)])
         return (work,)
 
     return expand(body, rule)
@@ -68,18 +69,57 @@ def copy_width(block: Block, copy: Map | AsyncCopy) -> int:
 
 
 def piece_count(copy: TensorCopy) -> int:
-    return math.prod(int(axis.extent) for axis in copy.assign.axes) // math.prod(copy.box)
+    """How many boxes the issuing thread moves."""
+    return math.prod(spread.registers for spread in _shares(copy).values()) // math.prod(copy.box)
 
 
-def piece_corner(copy: TensorCopy, number: Index) -> dict[str, Index]:
+def piece_corner(copy: TensorCopy, number: Index, thread: Index) -> dict[str, Index]:
     """Where one of the boxes starts, by axis."""
-    corner = {axis.name: ix.const(0) for axis in copy.assign.axes}
+    shares = _shares(copy)
+    corner = dict.fromkeys(shares, ix.const(0))
     for at, length in zip(copy.tensor.subscripts, copy.box, strict=True):
-        for axis in copy.assign.axes:
-            if axis.name in at.names:
-                count = int(axis.extent) // length or 1
-                corner[axis.name], number = number % count * length, number // count
+        for name, spread in shares.items():
+            if name in at.names and spread.extent > 1:
+                count = spread.registers // length
+                corner[name], number = spread.coordinate(thread, number % count * length), number // count
     return corner
+
+
+def _shares(copy: TensorCopy) -> Layout:
+    return copy.shares or {axis.name: Spread.of(Digit(int(axis.extent))) for axis in copy.assign.axes}
+
+
+def _by_warps(block: Block, store: TensorCopy, body: Body) -> TensorCopy:
+    """Where each warp wrote whole boxes of the tile, it sends them itself and waits for no other warp."""
+    name, lanes, layout = store.tile.tensor, block.target.lanes, block.tiles[store.tile.tensor]
+    first, *others = (work for work in works(body) if name in work.writes())
+    if not isinstance(first, Map) or first.layout is None or first.assign.target != store.tile:
+        return store
+    if any(not isinstance(w, Map) or w.layout != first.layout for w in others) or name not in block.leaving:
+        return store
+    shares = {axis: _of_a_warp(spread, lanes) for axis, spread in first.layout.items()}
+    warps = math.prod(size for _, size in thread_digits(shares.values()))
+    if warps * lanes != block.threads or any(shares[axis.name].extent != axis.extent for axis in store.assign.axes):
+        return store
+    box, outermost = list(store.box), next(d for d, length in enumerate(store.box) if length > 1)
+    for d, at in enumerate(store.tensor.subscripts):
+        run = max((spread.run for axis, spread in shares.items() if axis in at.names), default=1)
+        parts = box[d] // math.gcd(box[d], run)
+        if parts > 1 and not (
+            d == outermost and _can_divide(box, d, parts, layout.item_bytes, layout.alignment, bool(layout.swizzle))
+        ):
+            return store
+        box[d] //= parts
+    return replace(store, box=tuple(box), shares=shares)
+
+
+def _of_a_warp(spread: Spread, lanes: int) -> Spread:
+    """As if one thread held all that its warp does."""
+    digits = []
+    for digit in spread.digits:
+        within = digit.size if digit.place is None else min(digit.size, max(lanes // digit.place, 1))
+        digits += [Digit(within), Digit(digit.size // within, digit.place and digit.place * within)]
+    return Spread.of(*digits)
 
 
 def _box(block: Block, work: Map, tensor: Read, tile: Read, guards: list[Index]) -> tuple[int, ...] | str:

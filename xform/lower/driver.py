@@ -6,7 +6,7 @@ from dataclasses import replace
 from xform.ir import index as ix
 from xform.ir.dtypes import widened
 from xform.ir.nest import Buffer, Launch, Nest, assigns
-from xform.lower import algebra, boxes, grid, ops, roles, storage
+from xform.lower import algebra, boxes, grid, ops, roles, storage, teams
 from xform.lower.barriers import insert_barriers
 from xform.lower.block import WARPGROUP, Block
 from xform.lower.codegen.program import write_program
@@ -15,6 +15,7 @@ from xform.lower.copies import choose_instructions
 from xform.lower.layouts import assign_layouts
 from xform.lower.pipeline import pipeline
 from xform.lower.plan import Argument, IntegerArgument, LaunchPlan, Plan, PointerArgument, ScalarArgument, SharedRegion
+from xform.lower.pressure import SPARE_REGISTERS, peak_words
 from xform.lower.ranges import split_ranges
 from xform.lower.reductions import combine_across_threads
 from xform.lower.specialise import SizeClass, classify, of_sizes, private_buffers, specialised
@@ -22,7 +23,8 @@ from xform.lower.stores import coalesce
 from xform.lower.waits import insert_waits
 from xform.targets import Target
 
-_ADDRESS_REGISTERS = 32
+# What shared memory buys beyond the script: the block's lookahead, and the pieces that a coalesced store leaves in.
+_LUXURIES = ((1, 1), (1, 2), (0, 2), (0, 4), (0, 0))
 
 
 def specialisation(nest: Nest, sizes: Mapping[str, int]) -> Hashable:
@@ -52,36 +54,40 @@ def lower(nest: Nest, target: Target, sizes: Mapping[str, int]) -> Plan:
 
 
 def _fitted(nest: Nest, launch: Launch, target: Target) -> tuple[Block, ops.Body, int]:
-    """Give up on coalescing the stores, then on one tile after another, until shared memory suffices."""
+    """Give up on the luxuries, then on one tile after another, until shared memory suffices."""
     launch = grid.rounded_to_clusters(launch, {buffer.name for buffer in nest.buffers})
     spilled: set[str] = set()
-    coalescing = True
+    (lookahead, pieces), *thriftier = _LUXURIES
     while True:
         private = {buffer.name: buffer for buffer in private_buffers(launch)}
         block = Block(target, launch, {buffer.name: buffer for buffer in nest.buffers} | private, set(private))
+        block.lookahead = lookahead
         try:
-            body = _arranged(block, coalescing, spilled)
+            body = _arranged(block, pieces, spilled)
             return block, body, storage.allocate(block, body)
         except storage.SharedMemoryOverflow as overflow:
-            if not coalescing and overflow.spillable is None:
+            if thriftier:
+                (lookahead, pieces), *thriftier = thriftier if block.leaving else thriftier[-1:]
+            elif overflow.spillable is None:
                 raise
-            spilled |= set() if coalescing else {overflow.spillable or ""}
-            coalescing = False
+            else:
+                spilled.add(overflow.spillable)
 
 
-def _arranged(block: Block, coalescing: bool, spilled: set[str]) -> ops.Body:
+def _arranged(block: Block, pieces: int, spilled: set[str]) -> ops.Body:
     body = algebra.simplify(block, boxes.from_nest(block.launch.body))
     body = place_on_matrix_unit(block, body)
     block.threads = block.threads or boxes.default_threads(block, body)
     body = assign_layouts(block, boxes.fit(block, body))
     body = combine_across_threads(block, body)
-    if coalescing:
-        body = coalesce(block, body)
+    if pieces:
+        body = coalesce(block, body, pieces)
     elif block.target.vendor == "nvidia" and ops.products(body):
         block.note(f"{block.launch.name}: no shared memory is left to coalesce the stores")
     storage.lay_out_tiles(block, body, spilled)
     body = choose_instructions(block, body)
     block.roles = roles.wants_roles(block, body)
+    block.teams = teams.team_count(block)
     return pipeline(block, grid.placed(block, body))
 
 
@@ -90,8 +96,8 @@ def _launch_plan(
 ) -> LaunchPlan:
     producer, consumer = roles.split_roles(body) if block.roles else ((), body)
     consumer = split_ranges(block, insert_waits(block, insert_barriers(block, consumer)))
-    registers = _registers(block, consumer)
-    program, maps = write_program(block, producer, consumer, registers)
+    registers = peak_words(block, consumer) + SPARE_REGISTERS
+    program, maps = write_program(block, producer, teams.alternate(block, consumer), registers)
     used = set().union(*(op.touches() for op in body))
     written = {assign.target.tensor for assign in assigns(block.launch.body)} | block.private
     arguments: list[Argument] = [
@@ -110,11 +116,11 @@ def _launch_plan(
     return LaunchPlan(
         name,
         of_sizes(grid.block_count(block.launch), classes),
-        block.threads + WARPGROUP * block.roles,
+        block.threads * block.teams + WARPGROUP * block.roles,
         tuple(arguments),
         program,
         shared_bytes,
-        tuple(SharedRegion(tile, start, block.tiles[tile].bytes) for tile, start in block.offsets.items()),
+        tuple(SharedRegion(t, start, block.tiles[t].bytes * block.copies(t)) for t, start in block.offsets.items()),
         block.cluster,
         block.launch.marks.persistent,
         registers,
@@ -127,9 +133,3 @@ def _global_buffers(block: Block) -> list[Buffer]:
 
 def _scratch_name(buffer: str, launch: str) -> str:
     return f"{buffer}:{launch}"
-
-
-def _registers(block: Block, body: ops.Body) -> int:
-    """What the products hold throughout, or else the most that one operation touches."""
-    held = block.words({name for product in ops.products(body) for name in product.touches()})
-    return (held or max((block.words(work.touches()) for work in ops.works(body)), default=0)) + _ADDRESS_REGISTERS

@@ -5,7 +5,7 @@ from dataclasses import replace
 from xform.ir import index as ix
 from xform.ir.index import Index
 from xform.ir.nest import Assign, For, GridLoop, Launch, LoopMarks, Node
-from xform.lower.block import BLOCK, BLOCKS, Block
+from xform.lower.block import BLOCK, BLOCKS, ROUND, Block
 from xform.lower.ops import Bind, Body, Loop
 from xform.lower.specialise import substituted
 
@@ -44,10 +44,14 @@ def placed(block: Block, body: Body) -> Body:
     number = BLOCK // cluster
     if launch.marks.persistent:
         stride = named("%stride", BLOCKS // cluster, 1)
-        trips = named("%rounds", ix.ceildiv(ix.product(extents) - number, stride))
-        rounds = Loop((), "%round", ix.const(0), trips, LoopMarks(unroll=1))
+        tiles = named("%tiles", ix.product(extents), 1)
+        full = named("%full_rounds", tiles // stride)
+        # Work that shrinks along the order evens out if every other round is dealt from the other end.
+        back = stride - 1 - 2 * number if any(loop.marks.reverse for loop in launch.grid) else ix.const(0)
+        last = ix.minimum(ix.maximum(tiles % stride - number - full % 2 * back, 0), 1)
+        rounds = Loop((), ROUND, ix.const(0), named("%rounds", full + last), LoopMarks(unroll=1))
         outside, binds = binds, []
-        number = named("%tile", rounds.var * stride + number)
+        number = named("%tile", rounds.var * stride + number + rounds.var % 2 * back)
     places: list[Index] = []
     if launch.marks.group and len(extents) > 1:
         rows, columns = extents[-2:]

@@ -23,11 +23,11 @@ from xform.lower.ops import (
     walk,
 )
 from xform.lower.plan import Report
+from xform.lower.pressure import SPARE_REGISTERS, peak_words, register_limit
 from xform.lower.stages import Staged
 from xform.targets.resources import RESOURCES, TRANSCENDENTAL_COST
 
 _TICKS = 96  # the loop's work is rounded to about this many, which bounds the search
-_SPARE_REGISTERS = 48  # for addresses and temporaries
 _CHEAP = ("abs", "floor", "round", "relu")
 
 
@@ -57,8 +57,9 @@ def modulo_schedule(block: Block, loop: Loop, ops: Body) -> list[Staged]:
             for op, t in zip(ops, found.times, strict=True)
         ]
         entries.sort(key=lambda entry: (entry.slot, -entry.lag))
+        _issue_early(entries, {op for op, length in zip(ops, ticks, strict=True) if length == 1} - set(products(ops)))
         copies = _copies_needed(ops, entries, rotating)
-        if _fits(block, ops, copies) and _single_stage_readers(block, loop, entries):
+        if _fits(block, entries, copies) and _single_stage_readers(block, loop, entries):
             break
     else:
         entries, copies = [Staged(op, slot=sum(ticks[:at])) for at, op in enumerate(ops)], {}
@@ -158,14 +159,19 @@ def _depths(copies: dict[tuple[Operation, str], int]) -> dict[str, int]:
     return {name: max(age for (_, other), age in copies.items() if other == name) for _, name in copies}
 
 
-def _fits(block: Block, ops: Body, copies: dict[tuple[Operation, str], int]) -> bool:
-    held = {name for product in products(ops) for name in product.touches()}
-    extra = sum(block.words([name]) * depth for name, depth in _depths(copies).items())
-    # A result that is overlapped with its successor is copied out of the accumulator.
-    extra += max((block.words(p.writes()) for p in products(ops) if not p.accumulate and copies), default=0)
-    threads = block.threads + (16 if block.roles else 0)
-    limit = min(block.target.registers, block.target.register_file // threads)
-    return not copies or block.words(held) + extra + _SPARE_REGISTERS <= limit
+def _fits(block: Block, entries: list[Staged], copies: dict[tuple[Operation, str], int]) -> bool:
+    older = sum(block.words([name]) * depth for name, depth in _depths(copies).items())
+    needed = peak_words(block, [entry.op for entry in entries], repeated=True) + older
+    return needed + SPARE_REGISTERS <= register_limit(block)
+
+
+def _issue_early(entries: list[Staged], brief: set[Operation]) -> None:
+    """Move each asynchronous product ahead of brief work that it does not need, so that products issue back to back."""
+    for at, entry in enumerate(entries):
+        if isinstance(entry.op, Product) and entry.op.instruction.asynchronous:
+            while at and entries[at - 1].op in brief and not entries[at - 1].op.touches() & entry.op.touches():
+                entries[at - 1 : at + 1] = entry, entries[at - 1]
+                at -= 1
 
 
 def _single_stage_readers(block: Block, loop: Loop, entries: list[Staged]) -> bool:

@@ -113,6 +113,7 @@ class TensorCopy(Work):
     box: tuple[int, ...]  # one piece, by the tensor's dimensions
     loads: bool
     multicast: bool = False
+    shares: Layout | None = None  # if each warp stores what it wrote: the warps' digits, and registers for the rest
 
     @property
     def tensor(self) -> Read:
@@ -194,6 +195,7 @@ class Rotate(Operation):
 @dataclass(frozen=True, eq=False)
 class Barrier(Operation):
     fence: bool = False  # what was written is next read by wgmma or TMA
+    warp: bool = False  # only the lanes of each warp meet
 
 
 @dataclass(frozen=True, eq=False)
@@ -217,7 +219,7 @@ class Pin(Operation):
 
 @dataclass(frozen=True, eq=False)
 class Turn(Operation):
-    """Take the matrix unit from the warpgroup before, or hand it to the next."""
+    """Take the matrix unit from the warpgroup or team before, or hand it to the next."""
 
     takes: bool
 

@@ -112,6 +112,9 @@ def _through_registers(block: Block, entries: list[Staged], copies: list[Map]) -
 def _take_turns(block: Block, loop: Loop, entries: list[Staged]) -> None:
     """Warpgroups issue each run of products in turn, so that one's other work falls under another's products."""
     issues = [isinstance(entry.op, Product) and entry.op.instruction.asynchronous for entry in entries]
+    if block.teams > 1:
+        block.note(f"ping-pong {loop.name} has no effect: the warps already take turns by tile")
+        return
     if block.threads < 2 * WARPGROUP or not any(issues):
         block.note(f"ping-pong {loop.name} has no effect: it needs two warpgroups that issue wgmma in this loop")
         return

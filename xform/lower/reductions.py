@@ -1,15 +1,16 @@
 """Reductions across threads: registers, then shuffles, then shared memory, and as late as possible."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from xform.ir import index as ix
-from xform.ir.expr import Axis, Op, Read, identity, op
+from xform.ir.expr import Axis, Const, Op, Read, identity, op
 from xform.ir.nest import Assign
 from xform.lower.algebra import scaled, split_scale
 from xform.lower.block import Block
 from xform.lower.boxes import through_private_total
 from xform.lower.layouts import fragment_of
-from xform.lower.ops import Body, Loop, Map, Nested, Operation, Shuffle, expand, walk
+from xform.lower.ops import Body, Loop, Map, Nested, Operation, Shuffle, each_body, expand, walk
 from xform.targets.layout import Digit, Layout, Spread, thread_digits
 
 
@@ -33,6 +34,7 @@ class _Deferred(Nested):
 
 def combine_across_threads(block: Block, body: Body) -> Body:
     body = expand(body, lambda op: _hoisted(op) if isinstance(op, Loop) else _begun(block, op))
+    body = each_body(body, _without_rescaled_zeros)
     return expand(body, lambda op: _spelled_out(block, op) if isinstance(op, _Deferred) else [op])
 
 
@@ -99,6 +101,24 @@ def _applied_to(rescale: Map, total: str) -> Map:
     assign = rescale.assign
     share = Read(total, tuple(axis.var for axis in assign.axes), assign.target.dtype)
     return replace(rescale, assign=replace(assign, target=share, value=op("mul", share, assign.value.children()[1])))
+
+
+def _without_rescaled_zeros(body: Body) -> Iterator[Operation]:
+    """A sum that starts at zero stays there until the threads' totals arrive, so scaling it is idle."""
+    zeros: list[Assign] = []
+    for item in body:
+        idle, inner = set(), item
+        while isinstance(inner, _Deferred):
+            finish, inner = inner.finish.assign, inner.body[0]
+            idle |= {z.target.tensor for z in zeros if (z.target, z.axes) == (finish.target, finish.axes)}
+        zeros = [zero for zero in zeros if zero.target.tensor not in item.writes()]
+        if isinstance(item, Map) and not item.assign.combine and item.assign.value == Const(0.0, "f32"):
+            zeros.append(item.assign)
+        yield _without_writers(item, idle) if idle else item
+
+
+def _without_writers(item: Operation, names: set[str]) -> Operation:
+    return expand([item], lambda inner: [] if isinstance(inner, Map) and inner.writes() <= names else [inner])[0]
 
 
 def _spelled_out(block: Block, deferred: _Deferred) -> Body:

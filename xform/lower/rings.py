@@ -5,7 +5,7 @@ import math
 from xform.ir import index as ix
 from xform.ir.index import Index
 from xform.ir.nest import Buffer
-from xform.lower.block import Block
+from xform.lower.block import ROUND, Block
 from xform.lower.ops import Acquire, Body, Fill, Loop, Operation, Product, Release, Ring, TensorCopy, Turn, works
 from xform.lower.stages import Staged, rotate
 from xform.targets.layout import SharedLayout
@@ -32,7 +32,7 @@ def _readers(entries: list[Staged], names: set[str]) -> list[int]:
 def _build(block: Block, entries: list[Staged], names: tuple[str, ...], loop: Loop | None, use: Index) -> int:
     tiles, depth = set(names), loop.marks.depth if loop else 1
     lags = [entries[at].lag for at in _readers(entries, tiles)] or [0]
-    slots = depth + lags[-1] - lags[0]
+    slots = depth + lags[-1] - lags[0] + (block.lookahead if loop and loop.name == ROUND and block.roles else 0)
     for name in names:
         rotate(block, entries, name, slots, use)
     loads = [entry for entry in entries if isinstance(entry.op, TensorCopy) and entry.op.writes() & tiles]

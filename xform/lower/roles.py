@@ -25,22 +25,30 @@ def wants_roles(block: Block, body: Body) -> bool:
 def split_roles(body: Body) -> tuple[Body, Body]:
     """The producer's program and the consumers'."""
 
-    def producing(op: Operation) -> Body:
-        needed = any(isinstance(inner, Fill) or isinstance(inner, Bind) and inner.counter for inner in walk([op]))
+    def consuming(op: Operation) -> Body:
+        return () if isinstance(op, Fill) or (isinstance(op, Nested) and not op.body) else (op,)
+
+    return skeleton(body, fills=True), expand(body, consuming)
+
+
+def skeleton(body: Body, fills: bool) -> Body:
+    """Only what keeps the rings' counters in step, with or without what fills them."""
+
+    def rule(op: Operation) -> Body:
+        inner = list(walk([op]))
+        needed = any(fills and isinstance(o, Fill) or isinstance(o, Bind) and o.counter for o in inner)
         if needed and isinstance(op, Loop):
             return (replace(op, marks=replace(op.marks, unroll=1, order=None)),)
         return (op,) if needed or isinstance(op, Bind) else ()
 
-    def consuming(op: Operation) -> Body:
-        return () if isinstance(op, Fill) or (isinstance(op, Nested) and not op.body) else (op,)
-
-    return expand(body, producing), expand(body, consuming)
+    return expand(body, rule)
 
 
 def register_split(block: Block, needed: int) -> tuple[int, int] | None:
     """Registers a thread for the producer and the consumers; None if an even share is all that can be used."""
-    even = block.target.register_file // (block.threads + WARPGROUP) // 8 * 8
+    consumers = block.threads * block.teams
+    even = block.target.register_file // (consumers + WARPGROUP) // 8 * 8
     if even >= 240:
         return None
-    producer = 24 if needed > 200 else 40
-    return producer, min(even + (even - producer) * WARPGROUP // block.threads // 8 * 8, 240)
+    producer = 24 if needed > 184 else 40
+    return producer, min(even + (even - producer) * WARPGROUP // consumers // 8 * 8, 240)

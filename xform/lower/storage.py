@@ -20,7 +20,9 @@ class SharedMemoryOverflow(XformError):
             buffer, tile = block.buffers[name], block.tiles.get(name)
             shape = " x ".join(map(str, tile.shape if tile else buffer.shape))
             slots = f" x {tile.slots} slots" if tile and tile.slots > 1 else ""
-            return f"  {name}: {buffer.dtype} {shape}{slots}" + (f" = {tile.bytes} bytes" if tile else ", unbounded")
+            slots += f" x {copies} teams" if (copies := block.copies(name)) > 1 else ""
+            size = f" = {tile.bytes * copies} bytes" if tile else ", unbounded"
+            return f"  {name}: {buffer.dtype} {shape}{slots}{size}"
 
         names = [name for name in sorted(block.private) if block.buffers[name].space == "shared" or name in block.tiles]
         largest = max(names, key=lambda name: block.tiles[name].bytes if name in block.tiles else math.inf)
@@ -68,11 +70,12 @@ def allocate(block: Block, body: Body) -> int:
     placed: list[tuple[int, int, str]] = []
     for name in sorted(spans, key=lambda n: (-block.tiles[n].alignment, -block.tiles[n].bytes, n)):
         tile, (first, last), start = block.tiles[name], spans[name], 0
+        size = tile.bytes * block.copies(name)
         for low, high, other in sorted(placed):
-            if spans[other][0] <= last and first <= spans[other][1] and low < start + tile.bytes and start < high:
+            if spans[other][0] <= last and first <= spans[other][1] and low < start + size and start < high:
                 start = -(-high // tile.alignment) * tile.alignment
         block.offsets[name] = start
-        placed.append((start, start + tile.bytes, name))
+        placed.append((start, start + size, name))
     total = max((high for _, high, _ in placed), default=0)
     if total > block.target.shared_bytes:
         loose = [name for name in spans if block.buffers[name].space != "shared"]

@@ -2,38 +2,63 @@
 
 from dataclasses import replace
 
+from xform.ir import index as ix
+from xform.ir.expr import Axis
 from xform.ir.nest import Assign
 from xform.lower.access import by_stride
 from xform.lower.block import Block
 from xform.lower.layouts import default_layout
 from xform.lower.ops import Body, Map, Operation, expand
-from xform.targets.layout import Spread
+from xform.targets.layout import Digit, Layout, Spread
 
 _SECTOR_BYTES = 32
 
 
-def coalesce(block: Block, body: Body) -> Body:
+def coalesce(block: Block, body: Body, pieces: int) -> Body:
+    """A tile leaves in up to `pieces` parts, one after the other through the same memory."""
+
     def rule(work: Operation) -> Body:
         if not isinstance(work, Map) or work.assign.combine or work.assign.target.tensor in block.private:
             return (work,)
-        assign = work.assign
-        moving = by_stride(assign.target, assign.axes)
+        moving = by_stride(work.assign.target, work.assign.axes)
         if len(moving) < 2 or work.layout is None:
             return (work,)
-        item, minor = block.item_bytes(assign.target), moving[0].name
+        item, minor = block.item_bytes(work.assign.target), moving[0].name
         if _adjacent(work.layout[minor], block.target.lanes) * item >= _SECTOR_BYTES:
             return (work,)
-        axes = (*(axis for axis in assign.axes if axis not in moving), *reversed(moving))
-        tile = block.declare(f"{assign.target.tensor}:leaving", block.dtype(assign.target), axes, "shared")
-        store = replace(assign, value=tile)
-        layout = default_layout(block, store)
-        if _adjacent(layout[minor], block.target.lanes) * item < _SECTOR_BYTES:
+        parts, layout = _parts(work.assign, work.layout, moving, pieces)
+        first, moving = parts[0], by_stride(parts[0].target, parts[0].axes)
+        axes = (*(axis for axis in first.axes if axis not in moving), *reversed(moving))
+        tile = block.declare(f"{first.target.tensor}:leaving", block.dtype(first.target), axes, "shared")
+        leaving = default_layout(block, replace(first, value=tile))
+        if _adjacent(leaving[minor], block.target.lanes) * item < _SECTOR_BYTES:
             block.private.remove(tile.tensor)
             del block.buffers[tile.tensor]
             return (work,)
-        return Map(Assign(assign.name, assign.axes, tile, assign.value), work.layout), Map(store, layout)
+        block.leaving.add(tile.tensor)
+        return tuple(
+            op
+            for part in parts
+            for op in (
+                Map(Assign(part.name, part.axes, tile, part.value), layout),
+                Map(replace(part, value=tile), leaving),
+            )
+        )
 
     return expand(body, rule)
+
+
+def _parts(assign: Assign, layout: Layout, moving: list[Axis], pieces: int) -> tuple[list[Assign], Layout]:
+    """Cut where every thread has as much on both sides: at a register digit above all the others."""
+    for axis in moving:
+        *lower, top = layout[axis.name].digits or (Digit(1),)
+        if pieces > 1 and top.place is None and top.size % pieces == 0 and axis.extent == layout[axis.name].extent:
+            short = Axis(axis.name, ix.const(int(axis.extent) // pieces))
+            axes = tuple(short if other == axis else other for other in assign.axes)
+            moved = (assign.substitute({axis.name: short.var + short.extent * number}) for number in range(pieces))
+            spread = Spread.of(*lower, Digit(top.size // pieces))
+            return [replace(part, axes=axes) for part in moved], {**layout, axis.name: spread}
+    return [assign], layout
 
 
 def _adjacent(spread: Spread, lanes: int) -> int:

@@ -9,6 +9,7 @@ from xform.lower.ops import Acquire, Barrier, Body, Loop, Map, Nested, Operation
 # a result, a register operand, a shared tile, or a ring's slot that was acquired n acquisitions ago.
 Flight = dict[tuple[str, str, int], int]
 _OLDEST = 16
+_BRIEF = 8  # work on this few registers hides nothing
 
 
 def insert_waits(block: Block, body: Body) -> Body:
@@ -24,7 +25,7 @@ def _placed(block: Block, body: Body, flight: Flight) -> tuple[Body, Flight]:
             pending = min(ages)
             if isinstance(op, Release) and computed:
                 # Within a basic block, ptxas lifts a wait above the arithmetic that was meant to hide it.
-                ops += [Pin(tuple(dict.fromkeys(computed))), Acquire(op.ring, op.use, again=True)]
+                ops += [Pin(tuple(computed)), Acquire(op.ring, op.use, again=True)]
             results = (name for (kind, name, _), age in flight.items() if kind == "result" and age >= pending)
             ops.append(Wait("matrix", pending, tuple(sorted(results))))
             flight, computed = {key: age for key, age in flight.items() if age < pending}, []
@@ -35,7 +36,9 @@ def _placed(block: Block, body: Body, flight: Flight) -> tuple[Body, Flight]:
         elif isinstance(op, Acquire):
             older = [((k, name, min(n + (name == op.ring.name), _OLDEST)), age) for (k, name, n), age in flight.items()]
             flight = _merged(*({key: age} for key, age in older))
-        elif isinstance(op, Map):
+        elif isinstance(op, Map) and block.words(op.touches()) > _BRIEF:
+            # What was computed from a tile stands for it, and pinning that too would keep it alive.
+            computed = [name for name in computed if name not in op.touches()]
             computed += sorted(op.writes() & block.registers.keys())
         ops.append(op)
     return tuple(ops), flight
@@ -70,7 +73,7 @@ def _conflicts(op: Operation, key: tuple[str, str, int]) -> bool:
     if isinstance(op, Release):
         return kind == "slot" and name == op.ring.name and acquisitions >= op.newer
     if isinstance(op, Barrier):
-        return kind == "tile"
+        return kind == "tile" and not op.warp
     if isinstance(op, Nested) or kind in ("slot", "tile"):
         return False
     if kind == "operand":

@@ -66,6 +66,8 @@ def write_acquire(out: Writer, acquire: Acquire) -> None:
 
 def write_release(out: Writer, release: Release) -> None:
     ring, cluster = release.ring, out.block.cluster
+    if not ring.elected:
+        out.call("xf_fence_async")  # or the next TMA load could overtake this thread's loads from the slot
     if not ring.multicast:
         with out.when([-out.lane] if ring.elected else []):
             out.call("xf_mbar_arrive", *_empty(release))
@@ -78,7 +80,7 @@ def write_release(out: Writer, release: Release) -> None:
 
 
 def write_tensor_store(out: Writer, copy: TensorCopy) -> None:
-    with out.when([-out.thread]):
+    with out.when([-out.lane if copy.shares else -out.thread]):
         with out.unrolled(piece_count(copy)) as number:
             tile, coordinates = _piece(out, copy, number)
             out.call("xf_tma_store", *tile, _tensor_map(out, copy), *coordinates)
@@ -94,7 +96,7 @@ def _empty(op: RingUse) -> tuple[Symbol, Index]:
 
 
 def _piece(out: Writer, copy: TensorCopy, number: Index) -> tuple[tuple[Symbol, Index], list[Index]]:
-    corner = piece_corner(copy, number)
+    corner = piece_corner(copy, number, out.thread)
     tile = replace(copy.tile, subscripts=tuple(at.substitute(corner) for at in copy.tile.subscripts))
     start = offset(out.block, tile) * out.block.item_bytes(tile)
     return (Symbol(tile.tensor), start), [at.substitute(corner) for at in reversed(copy.tensor.subscripts)]

@@ -11,6 +11,7 @@ from xform.ir.nest import Assign
 from xform.lower.access import copied
 from xform.lower.codegen.transfers import Held, load, located, resident, store, temporary, widen, with_data
 from xform.lower.codegen.writer import Writer
+from xform.lower.layouts import fragment_of
 from xform.lower.ops import Map
 from xform.lower.thread import Call, Clear, Set
 from xform.targets.layout import Fragment, Layout, first_holder
@@ -85,7 +86,8 @@ def _write_copy(
     assert isinstance(source_at, Read) and isinstance(target_at, Read)
     conditions, guards = ([guard.substitute(units) for guard in each] for each in (conditions, guards))
     if source.tensor in block.registers:
-        if conditions or target.tensor in block.registers:
+        whole = fragment_of(source, layout).spreads == block.registers[source.tensor].spreads
+        if conditions or not whole or target.tensor in block.registers:
             return False
         store(out, resident(out, source), target_at, [*guards, *holder])
     elif target.tensor in block.registers:

@@ -3,7 +3,7 @@
 from xform.ir import index as ix
 from xform.ir.expr import Op, all_nonnegative
 from xform.lower import ops
-from xform.lower.block import BLOCK, BLOCKS, WARPGROUP, Block
+from xform.lower.block import BLOCK, BLOCKS, TEAM, WARPGROUP, Block
 from xform.lower.codegen import engines
 from xform.lower.codegen.maps import COMBINERS, write_map
 from xform.lower.codegen.products import write_product
@@ -13,7 +13,8 @@ from xform.lower.plan import TensorMapArgument
 from xform.lower.roles import register_split
 from xform.lower.thread import Call, Declare, For, If, Let, Register, Section, Set, Statement, Symbol, Text
 
-_CONSUMER_BARRIER, _FIRST_TURN_BARRIER = 1, 2
+_FIRST_TEAM_BARRIER, _FIRST_TURN_BARRIER = 1, 3
+_THREAD, _BLOCK_WARP = ix.counter("%thread", 2048), ix.counter("%block_warp", 64)
 
 
 def write_program(
@@ -32,16 +33,23 @@ def write_program(
 
 
 def _set_up(out: Writer) -> None:
-    block, thread = out.block, ix.counter("%thread", 2048)
+    block, thread = out.block, _THREAD
     out.add(Let(thread, Call("xf_thread", dtype="i32")))
     out.add(Let(out.lane, thread % block.target.lanes))
     warp = thread // block.target.lanes
-    out.add(Let(out.warp, Call("xf_uniform", (warp,), dtype="i32") if block.target.tensor_copy else warp))
+    numbered = _BLOCK_WARP if block.roles else out.warp
+    out.add(Let(numbered, Call("xf_uniform", (warp,), dtype="i32") if block.target.tensor_copy else warp))
+    warps = block.threads // block.target.lanes
+    if block.roles:
+        out.add(Let(out.warp, numbered % warps if block.teams > 1 else numbered))
+    if block.teams > 1:
+        out.add(Let(TEAM, numbered // warps % block.teams))
     out.add(Let(BLOCK, Call("xf_block", dtype="i32")))
     if block.launch.marks.persistent:
         out.add(Let(BLOCKS, Call("xf_blocks", dtype="i32")))
     for name, start in sorted(block.offsets.items(), key=lambda item: item[1]):
-        extent = (ix.const(start), ix.const(block.tiles[name].bytes), Text(name))
+        size = block.tiles[name].bytes
+        extent = (TEAM % block.copies(name) * size + start, ix.const(size), Text(name))
         out.add(Let(Symbol(name, "tile"), Call("xf_shared_tile", extent)))
     for counter in block.counters:
         out.add(Let(counter, ix.const(0), mutable=True))
@@ -59,13 +67,13 @@ def _write_roles(out: Writer, producer: ops.Body, consumer: ops.Body, registers:
     with out.collecting() as filling:
         if split:
             out.call("xf_shrink_registers", template=(split[0],))
-        with out.when([block.threads - ix.counter("%thread", 2048)]):
+        with out.when([block.threads * block.teams - _THREAD]):
             _write(out, producer)
     with out.collecting() as computing:
         if split:
             out.call("xf_grow_registers", template=(split[1],))
         _write_consumer(out, consumer)
-    producing = all_nonnegative([ix.counter("%warp", 64) - block.threads // block.target.lanes])
+    producing = all_nonnegative([_BLOCK_WARP - block.threads * block.teams // block.target.lanes])
     out.add(If(producing, (Section("the producer", tuple(filling)),), (Section("the consumers", tuple(computing)),)))
 
 
@@ -73,7 +81,8 @@ def _write_consumer(out: Writer, body: ops.Body) -> None:
     block = out.block
     for name in sorted(set().union(*(op.touches() for op in body)) & block.registers.keys()):
         out.add(Declare(name, block.buffers[name].dtype, block.registers[name].registers))
-    turns, last = any(isinstance(op, ops.Turn) for op in ops.walk(body)), block.threads // WARPGROUP - 1
+    turns = block.teams == 1 and any(isinstance(op, ops.Turn) for op in ops.walk(body))
+    last = block.threads // WARPGROUP - 1
     if turns:
         with out.when([out.warpgroup - last]):
             _write_turn(out, takes=False)
@@ -134,11 +143,13 @@ def _write_control(out: Writer, operation: ops.Operation) -> None:
     match operation:
         case ops.Bind(variable, value, counter):
             out.add((Set if counter else Let)(variable, with_data(out, value)))
-        case ops.Barrier(fence):
+        case ops.Barrier(fence, warp):
             if fence:
                 out.call("xf_fence_async")
-            if block.roles:
-                out.call("xf_named_sync", _CONSUMER_BARRIER, block.threads)
+            if warp:
+                out.call("xf_warp_sync")
+            elif block.roles:
+                out.call("xf_named_sync", TEAM % block.teams + _FIRST_TEAM_BARRIER, block.threads)
             else:
                 out.call("xf_barrier")
         case ops.Commit():
@@ -146,7 +157,7 @@ def _write_control(out: Writer, operation: ops.Operation) -> None:
         case ops.Wait("copy", pending):
             out.call("xf_copy_wait", template=(pending,))
         case ops.Wait("store", pending):
-            with out.when([-out.thread]):
+            with out.when([-out.lane]):
                 out.call("xf_tma_wait", template=(pending,))
         case ops.Wait("matrix", pending, results):
             out.call("xf_wgmma_wait", template=(pending,))
@@ -167,5 +178,7 @@ def _write_control(out: Writer, operation: ops.Operation) -> None:
 
 
 def _write_turn(out: Writer, takes: bool) -> None:
-    group = out.warpgroup if takes else (out.warpgroup + 1) % (out.block.threads // WARPGROUP)
-    out.call("xf_named_sync" if takes else "xf_named_arrive", group + _FIRST_TURN_BARRIER, 2 * WARPGROUP)
+    block = out.block
+    me, size = (TEAM, block.threads) if block.teams > 1 else (out.warpgroup, WARPGROUP)
+    whose = me if takes else (me + 1) % (block.threads * block.teams // size)
+    out.call("xf_named_sync" if takes else "xf_named_arrive", whose + _FIRST_TURN_BARRIER, 2 * size)

@@ -22,9 +22,10 @@ class Held:
     dtype: str
     axes: tuple[str | None, ...]
     fragment: Fragment
+    origin: int = 0  # the slot of the first element, where only a part of the array is meant
 
     def slot(self, numbers: Mapping[str, Index]) -> Index:
-        return self.fragment.slot([numbers.get(axis or "", ix.const(0)) for axis in self.axes])
+        return self.fragment.slot([numbers.get(axis or "", ix.const(0)) for axis in self.axes]) + self.origin
 
     def element(self, numbers: Mapping[str, Index]) -> Register:
         return Register(self.name, self.slot(numbers), self.dtype)
@@ -39,8 +40,11 @@ class Held:
 
 def resident(out: Writer, access: Read) -> Held:
     """A tile that lives in registers."""
-    axes = tuple(at.name for at in access.subscripts)
-    return Held(access.tensor, out.block.dtype(access), axes, out.block.registers[access.tensor])
+    fragment = out.block.registers[access.tensor]
+    axes = tuple((at - at.constant).name for at in access.subscripts)
+    spreads = zip(access.subscripts, fragment.spreads, strict=True)
+    origin = fragment.slot([ix.const(at.constant * spread.registers // spread.extent) for at, spread in spreads])
+    return Held(access.tensor, out.block.dtype(access), axes, fragment, int(origin))
 
 
 def temporary(out: Writer, access: Read, layout: Layout, leading: Sequence[tuple[str, int | None]] = ()) -> Held:
