@@ -11,6 +11,7 @@ from xform.lower.ops import (
     Nested,
     Operation,
     Product,
+    SpareSlotWrite,
     TensorCopy,
     Wait,
     When,
@@ -89,7 +90,7 @@ class _Placer:
     def _effects(self, op: Operation) -> tuple[set[str], set[str]]:
         if isinstance(op, Nested):
             return {read.tensor for read in data_reads(op.controls())} & self.memory, set()
-        if isinstance(op, Work):
+        if isinstance(op, Work) and not isinstance(op, SpareSlotWrite):
             return op.reads() & self.memory, op.writes() & self.memory - self.filled
         return set(), set()
 

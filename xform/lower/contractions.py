@@ -11,6 +11,7 @@ from xform.ir.nest import Assign
 from xform.lower.access import bounds, copied, implies
 from xform.lower.block import Block
 from xform.lower.boxes import chunked
+from xform.lower.columns import column_digits
 from xform.lower.ops import Body, Map, Operation, Product, Work, expand, works
 from xform.targets.instructions import MATRIX_INSTRUCTIONS, MatrixInstruction
 from xform.targets.layout import Digit, Layout, Spread
@@ -26,6 +27,7 @@ def place_on_matrix_unit(block: Block, body: Body) -> Body:
     given = next((assign.matrix.warps for assign in marked if assign.matrix and assign.matrix.warps), None)
     copies = _sole_copies(block, body)
     settled: list[tuple[int, int]] = [given] if given else []
+    used: list[MatrixInstruction] = []
 
     def place(work: Operation) -> Body:
         if not isinstance(work, Map) or not (use := work.assign.matrix):
@@ -45,7 +47,9 @@ def place_on_matrix_unit(block: Block, body: Body) -> Body:
 
         def build(inner: Operation) -> Body:
             if isinstance(inner, Map) and inner.assign.matrix:
-                return _Builder(block, inner.assign, roles, warps, copies).build(_reads_any(assign.value, derived))
+                builder = _Builder(block, inner.assign, roles, warps, copies, used[0] if used and chained else None)
+                used.append(builder.row)
+                return builder.build()
             return (inner,)
 
         return expand(chunked(block, assign, _box(block, assign, roles, warps)), build)
@@ -145,7 +149,9 @@ def _box(block: Block, assign: Assign, roles: dict[str, str], warps: tuple[int, 
     return sizes
 
 
-def _instruction(block: Block, assign: Assign, m: int, n: int, warps: tuple[int, int]) -> MatrixInstruction:
+def _instruction(
+    block: Block, assign: Assign, m: int, n: int, warps: tuple[int, int], before: MatrixInstruction | None
+) -> MatrixInstruction:
     assert assign.matrix
     rows, named = MATRIX_INSTRUCTIONS[block.target.name], assign.matrix.instruction
     usable = [row for row in rows if warps[0] % row.warps == 0]
@@ -156,6 +162,8 @@ def _instruction(block: Block, assign: Assign, m: int, n: int, warps: tuple[int,
                 assign.matrix.position,
             )
         return usable[names.index(named)]
+    if before is not None and before.swapped:
+        return before  # one MFMA shape's accumulator is no operand for the other
     if usable[0] is not rows[0]:
         block.note(
             f"{assign.name} uses {usable[0].name}: {rows[0].name} needs a multiple of {rows[0].warps} warps on rows"
@@ -175,13 +183,19 @@ class _Builder:
     """One contraction whose box fits, as a `Product` and the maps that feed it."""
 
     def __init__(
-        self, block: Block, assign: Assign, roles: dict[str, str], warps: tuple[int, int], copies: dict[str, Assign]
+        self,
+        block: Block,
+        assign: Assign,
+        roles: dict[str, str],
+        warps: tuple[int, int],
+        copies: dict[str, Assign],
+        before: MatrixInstruction | None,
     ) -> None:
         assert assign.matrix
         self.block, self.roles, self.warps, self.copies, self.dtype = block, roles, warps, copies, assign.matrix.dtype
         self.extents = {axis.name: int(axis.extent) for axis in assign.axes}
         m, n, k = (self.extents[roles[role]] for role in "mnk")
-        self.row = row = _instruction(block, assign, m, n, warps)
+        self.row = row = _instruction(block, assign, m, n, warps, before)
         self.padded = {
             roles["m"]: _round_up(m, row.m * warps[0] // row.warps),
             roles["n"]: _round_up(n, row.n * warps[1]),
@@ -192,19 +206,19 @@ class _Builder:
         self.assign = assign.substitute(self.wide)
         self.feeders: list[Operation] = []
 
-    def build(self, chained: bool) -> Body:
+    def build(self) -> Body:
         row, (a, b), lanes = self.row, self.warps, self.block.target.lanes
         m, n, k = (self.roles[role] for role in "mnk")
-        # Two instructions' worth of adjacent depth makes a 16-byte read, unless an accumulator dictates the order.
-        pack = 2 if row.depth[0].size == 4 and not chained and self.padded[k] % (2 * row.k) == 0 else 1
+        # Two instructions' worth of adjacent depth makes a 16-byte read.
+        pack = 2 if row.depth[0].size == 4 and self.padded[k] % (2 * row.k) == 0 else 1
         row_warps, column_warps = Digit(a // row.warps, lanes * row.warps), Digit(b, lanes * a)
         rows = Spread.of(*row.rows, Digit(self.padded[m] // row.m // row_warps.size), row_warps)
-        repeats = Digit(self.padded[n] // row.n // b)
+        columns, second_columns = column_digits(row, self.padded[n] // row.n // b)
         depth = Spread.of(Digit(pack), *row.depth, Digit(self.padded[k] // row.k // pack))
         units = {name: Spread() for name in self.extents}
-        accumulator = units | {m: rows, n: Spread.of(*row.columns, repeats, column_warps)}
+        accumulator = units | {m: rows, n: Spread.of(*columns, column_warps)}
         first = units | {m: rows, k: depth}
-        second = units | {n: Spread.of(*row.second_columns, repeats, column_warps), k: depth}
+        second = units | {n: Spread.of(*second_columns, column_warps), k: depth}
         factors = self.assign.value.children()
         value = op("mul", self._operand(factors[0], "m", first), self._operand(factors[1], "n", second))
         product = Product(replace(self.assign, value=value), row, self.roles, accumulator, first, second, pack=pack)

@@ -7,12 +7,14 @@ from xform.ir import index as ix
 from xform.ir.dtypes import widened
 from xform.ir.nest import Buffer, Launch, Nest, assigns
 from xform.lower import algebra, boxes, grid, ops, roles, storage, teams
+from xform.lower.banks import avoid_conflicts
 from xform.lower.barriers import insert_barriers
 from xform.lower.block import WARPGROUP, Block
 from xform.lower.codegen.program import write_program
 from xform.lower.contractions import place_on_matrix_unit
 from xform.lower.copies import choose_instructions
 from xform.lower.layouts import assign_layouts
+from xform.lower.masking import mask_once
 from xform.lower.pipeline import pipeline
 from xform.lower.plan import Argument, IntegerArgument, LaunchPlan, Plan, PointerArgument, ScalarArgument, SharedRegion
 from xform.lower.pressure import SPARE_REGISTERS, peak_words
@@ -20,6 +22,7 @@ from xform.lower.ranges import split_ranges
 from xform.lower.reductions import combine_across_threads
 from xform.lower.specialise import SizeClass, classify, of_sizes, private_buffers, specialised
 from xform.lower.stores import coalesce
+from xform.lower.turning import turn_operands
 from xform.lower.waits import insert_waits
 from xform.targets import Target
 
@@ -79,12 +82,15 @@ def _arranged(block: Block, pieces: int, spilled: set[str]) -> ops.Body:
     body = place_on_matrix_unit(block, body)
     block.threads = block.threads or boxes.default_threads(block, body)
     body = assign_layouts(block, boxes.fit(block, body))
-    body = combine_across_threads(block, body)
+    body = combine_across_threads(block, mask_once(block, body))
     if pieces:
         body = coalesce(block, body, pieces)
     elif block.target.vendor == "nvidia" and ops.products(body):
         block.note(f"{block.launch.name}: no shared memory is left to coalesce the stores")
     storage.lay_out_tiles(block, body, spilled)
+    if block.target.vendor == "amd":
+        body = turn_operands(block, body)
+        avoid_conflicts(block, body)
     body = choose_instructions(block, body)
     block.roles = roles.wants_roles(block, body)
     block.teams = teams.team_count(block)

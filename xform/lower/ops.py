@@ -78,6 +78,11 @@ class Map(Work):
 
 
 @dataclass(frozen=True, eq=False)
+class SpareSlotWrite(Map):
+    """Fills a slot of a shared tile that nothing reads between the pipeline's own barriers."""
+
+
+@dataclass(frozen=True, eq=False)
 class Product(Work):
     """A contraction on the matrix unit, of two reads of 16-bit buffers, into registers."""
 

@@ -1,12 +1,9 @@
 """Run copies ahead of their readers: cp.async groups, TMA rings, or loads held in registers."""
 
-from dataclasses import replace
 
 from xform.ir import index as ix
-from xform.ir.nest import Assign
 from xform.lower.block import WARPGROUP, Block
 from xform.lower.copies import is_inbound
-from xform.lower.layouts import fragment_of
 from xform.lower.modulo import modulo_schedule
 from xform.lower.ops import (
     AsyncCopy,
@@ -25,6 +22,7 @@ from xform.lower.ops import (
     describe,
 )
 from xform.lower.plan import Report
+from xform.lower.prefetch import through_registers
 from xform.lower.rings import fill_rings
 from xform.lower.stages import Staged, expand_stages, rotate
 
@@ -49,7 +47,7 @@ def _pipelined(block: Block, loop: Loop, repeated: bool) -> Body:
     entries = modulo_schedule(block, loop, ops) if loop.marks.modulo else [Staged(op) for op in ops]
     if loop.marks.ping_pong:
         _take_turns(block, loop, entries)
-    _through_registers(block, entries, [op for op in early if isinstance(op, Map)])
+    through_registers(block, loop, entries, [op for op in early if isinstance(op, Map)])
     _in_groups(block, entries, loop, [op for op in early if isinstance(op, AsyncCopy)])
     entries[:0] = [Staged(op) for op in early if isinstance(op, TensorCopy)]
     filled = ix.var(block.fresh("%filled"), 0, 2**20) if repeated else ix.const(0)
@@ -91,22 +89,6 @@ def _in_groups(block: Block, entries: list[Staged], loop: Loop, copies: list[Asy
         issued.append(entries.pop(0))
     wait = Wait("copy", depth - 2, tuple(copy.assign.target.tensor for copy in copies))
     entries[:0] = [Staged(wait, 0, True), Staged(Barrier(), 0, True), *issued, Staged(Commit(), 1 - depth, True)]
-
-
-def _through_registers(block: Block, entries: list[Staged], copies: list[Map]) -> None:
-    """Load the next iteration's tile into registers, once this one's has gone to shared memory."""
-    stores, loads = [], []
-    for copy in copies:
-        assign, name = copy.assign, copy.assign.target.tensor
-        lags = {entry.lag for entry in entries if name in entry.op.reads()} or {0}
-        assert copy.layout is not None and len(lags) == 1
-        held = block.declare(
-            f"{name.removesuffix(':shared')}:next", block.dtype(assign.target), assign.axes, "registers"
-        )
-        block.registers[held.tensor] = fragment_of(held, copy.layout)
-        loads.append(Staged(Map(Assign(assign.name, assign.axes, held, assign.value), copy.layout), min(lags) - 1))
-        stores.append(Staged(Map(replace(assign, value=held), copy.layout), min(lags)))
-    entries[:0] = stores + loads
 
 
 def _take_turns(block: Block, loop: Loop, entries: list[Staged]) -> None:

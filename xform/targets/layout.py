@@ -136,10 +136,11 @@ class Swizzle:
     bits: int
     to: int = 4
     source: int = 7
+    then: Swizzle | None = None  # a further term
 
     @property
     def period(self) -> int:
-        return 1 << self.source + self.bits
+        return max(1 << self.source + self.bits, self.then.period if self.then else 0)
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,13 @@ from dataclasses import replace
 
 from xform.ir import index as ix
 from xform.ir.dtypes import HALVES
-from xform.ir.expr import COMPARISONS, Cast, Const, Expr, IndexValue, Op, Read, as_guards, identity, op
+from xform.ir.expr import Cast, Const, Expr, IndexValue, Op, Read, as_guards, identity, op
 from xform.ir.index import Index
 from xform.ir.nest import Assign
 from xform.lower.access import copied
+from xform.lower.codegen.conditions import against_limits, settled
 from xform.lower.codegen.transfers import Held, load, located, resident, store, temporary, widen, with_data
+from xform.lower.codegen.turning import in_store_order
 from xform.lower.codegen.writer import Writer
 from xform.lower.layouts import fragment_of
 from xform.lower.ops import Map
@@ -17,7 +19,6 @@ from xform.lower.thread import Call, Clear, Set
 from xform.targets.layout import Fragment, Layout, first_holder
 
 COMBINERS = {"sum": "add", "max": "maximum", "min": "minimum", "peak": "peak"}
-_TRUE = Const(True, "bool")
 
 
 def padded(out: Writer, assign: Assign, layout: Layout) -> tuple[Assign, list[Index]]:
@@ -26,7 +27,7 @@ def padded(out: Writer, assign: Assign, layout: Layout) -> tuple[Assign, list[In
     padding = out.unproven(axis.extent - 1 - wide[axis.name] for axis in assign.axes)
     if padding:
         assign = assign.substitute(wide)
-    return replace(assign, value=assign.value.rewrite(lambda node: _settled(out, node))), padding
+    return replace(assign, value=assign.value.rewrite(lambda node: settled(out, node))), padding
 
 
 def write_map(out: Writer, work: Map) -> None:
@@ -89,13 +90,13 @@ def _write_copy(
         whole = fragment_of(source, layout).spreads == block.registers[source.tensor].spreads
         if conditions or not whole or target.tensor in block.registers:
             return False
-        store(out, resident(out, source), target_at, [*guards, *holder])
+        store(out, in_store_order(out, resident(out, source), target_at, layout), target_at, [*guards, *holder])
     elif target.tensor in block.registers:
         load(out, resident(out, target), source_at, conditions, padding)
     else:
         held = temporary(out, source_at, layout)
         load(out, held, source_at, [*conditions, *holder], padding)
-        store(out, held, target_at, [*guards, *holder])
+        store(out, in_store_order(out, held, target_at, layout), target_at, [*guards, *holder])
     return True
 
 
@@ -118,7 +119,8 @@ def _compute(
         if not assign.combine:
             return value
         at = box.coordinates(out.thread, slot)
-        if (mask := out.condition(with_data(out, guard.substitute(at)) for guard in masks)) != _TRUE:
+        if masks:
+            mask = against_limits(out, masks, layout, at)
             value = op("where", mask, value, identity(assign.combine, value.dtype))
         return op(COMBINERS[assign.combine], widen(result.element(box.numbers(slot))), value)
 
@@ -141,12 +143,15 @@ def _write_atomics(out: Writer, assign: Assign, layout: Layout, sources: dict[Re
 
 def _element(out: Writer, value: Expr, box: Held, slot: Index, sources: dict[Read, Held]) -> Expr:
     numbers, at = box.numbers(slot), box.coordinates(out.thread, slot)
+    layout = {axis: spread for axis, spread in zip(box.axes, box.fragment.spreads, strict=True) if axis}
 
     def lowered(node: Expr) -> Expr:
         if isinstance(node, Read):
             return widen(sources[node].element(numbers))
         if isinstance(node, IndexValue):
             return IndexValue(with_data(out, node.index.substitute(at)))
+        if node.dtype == "bool" and not node.reads() and (found := as_guards(node))[1]:
+            return against_limits(out, found[0], layout, at)
         return node.with_children(tuple(map(lowered, node.children())))
 
     return lowered(value)
@@ -181,23 +186,6 @@ def _pair(values: Sequence[Expr], dtype: str) -> Expr:
     if all(value.dtype == "f32" and not _bits(value, dtype) for value in values):
         return Call(f"xf_pack_{dtype}", tuple(values), dtype="u32")
     return Call("pair", tuple(_narrowed(value, dtype) for value in values), dtype="u32")
-
-
-def _settled(out: Writer, node: Expr) -> Expr:
-    """Decide the conditions that are known here."""
-    match node:
-        case Op(name, _) if name in COMPARISONS:
-            for truth in (True, False):
-                guards, exact = as_guards(node, truth)
-                if exact and not out.unproven(guards):
-                    return Const(truth, "bool")
-        case Op("not", (Const(truth),)):
-            return Const(not truth, "bool")
-        case Op("and" | "or" as name, (Const(truth), other) | (other, Const(truth))):
-            return other if bool(truth) == (name == "and") else Const(bool(truth), "bool")
-        case Op("where", (Const(truth), a, b)):
-            return a if truth else b
-    return node
 
 
 def _needed(value: Expr) -> dict[Read, list[Index]]:

@@ -83,6 +83,8 @@ def address(out: Writer, access: Read) -> tuple[Symbol, Index | Expr]:
     swizzle = tile.swizzle
     low = Index({monomial: factor for monomial, factor in flat.terms if factor % swizzle.period})
     swizzled = Call("xf_swizzle", (low,), (swizzle.bits, swizzle.to, swizzle.source), "i32")
+    if then := swizzle.then:
+        swizzled = Call("xf_swizzle", (swizzled,), (then.bits, then.to, then.source), "i32")
     return Symbol(access.tensor), Call("+", (swizzled, flat - low), dtype="i32") if flat != low else swizzled
 
 
