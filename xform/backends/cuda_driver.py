@@ -18,7 +18,7 @@ _ELEMENT_TYPES = {"bool": 0, "i32": 3, "i64": 5, "f16": 6, "f32": 7, "f64": 8, "
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 _NO_INTERLEAVE, _PROMOTE_128_BYTES, _FILL_WITH_ZEROS = 0, 2, 0
 _MAP = np.dtype([("opaque", np.uint64, 16)])
-_MAP_ALIGNMENT = 64
+_MAP_ALIGNMENT = 128  # CUtensorMap's from CUDA 13 on
 
 
 class _LaunchConfig(ctypes.Structure):

@@ -33,9 +33,9 @@ class _Printer(Expressions):
 
     def _parameter(self, argument: Argument) -> str:
         match argument:
-            case PointerArgument(buffer, dtype, written, name):
-                # Scratch is passed between threads, which `restrict` would let the compiler ignore.
-                qualifier = "__restrict__ " if buffer == name else ""
+            case PointerArgument(_, dtype, written, name):
+                # With `restrict`, the compiler keeps what a thread stored across a barrier, and misses others' stores.
+                qualifier = "" if written else "__restrict__ "
                 return f"{'' if written else 'const '}{C_TYPES[dtype]}* {qualifier}{self.name(name)}"
             case IntegerArgument(name, _, dtype):
                 self.variable_types[name] = dtype
