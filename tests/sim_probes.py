@@ -1,7 +1,7 @@
 """Kernels that run one instruction, each with the `out` that an outside source says it gives.
 
-The sources: the PTX manual for mma.sync, ldmatrix and stmatrix; CUTLASS's layouts for wgmma's registers and
-descriptors; AMD's matrix instruction calculator 1.3.2 for MFMA.
+The sources: the PTX manual for mma.sync, ldmatrix, stmatrix and wgmma's descriptors; CUTLASS's layouts for wgmma's
+registers; AMD's matrix instruction calculator 1.3.2 for MFMA.
 """
 
 import itertools
@@ -47,13 +47,18 @@ def deliver(name, count):
     return f"\nXF_UNROLL for (int i = 0; i < {count}; i += 2) xf_store<2>({name}, i, out, {count} * t + i, true);"
 
 
-def layout(shape, strides, rows):
-    """A CuTe layout of (thread, value) digits, fastest first, as the (row, column) of each [thread, value]."""
+def offsets_of(shape, strides):
+    """A CuTe layout of two modes, whose digits run fastest first, as a table."""
     places = [
         np.array([np.dot(digits[::-1], steps) for digits in np.ndindex(*sizes[::-1])])
         for sizes, steps in zip(shape, strides, strict=True)
     ]
-    column, row = np.divmod(places[0][:, None] + places[1], rows)
+    return places[0][:, None] + places[1]
+
+
+def layout(shape, strides, rows):
+    """The (row, column) of each [thread, value]."""
+    column, row = np.divmod(offsets_of(shape, strides), rows)
     return row, column
 
 
@@ -99,6 +104,14 @@ def mfma(target, side, dtype):
     return register_product(target, f"xf_mfma_{side}x{side}x{256 // side}", dtype, *mfma_places(side))
 
 
+def denormal_mfma(target):
+    """MI200's matrix unit takes denormal operands for zeros, as PyTorch's notes on numerical accuracy record."""
+    probe, _ = mfma(target, 16, "f16")
+    filled = {"a_in": 2.0**-15, "b_in": 1024, "d_in": 0, "out": np.nan}
+    arrays = {name: np.full_like(probe.arrays[name], value) for name, value in filled.items()}
+    return probe.but(arrays=arrays), np.full_like(arrays["out"], 0 if target == "gfx90a" else 0.5)
+
+
 def matrix_move(storing, count, transpose):
     image = np.arange(1024).astype(np.float16)
     rows = (np.random.default_rng(0).permutation(128)[:32] * 16).astype(np.int32)
@@ -120,14 +133,19 @@ def swizzled(address, width):
 
 
 def canonical(extent, width, transposed):
-    """The byte of each element of a [extent, 16] operand, and the leading and stride offsets that describe that."""
-    m, k = np.indices((extent, 16))
-    if not width:
-        inner = k % 8 * 16 + m % 8 * 2 if transposed else m % 8 * 16 + k % 8 * 2
-        return inner + k // 8 * 144 + m // 8 * 304, 144, 304
-    if not transposed:
-        return m % 8 * width + m // 8 * 1024 + 2 * k, 16, 1024
-    return 2 * m % width + 2 * m // width * 1024 + k % 8 * width + k // 8 * 8192, 1024, 8192
+    """The byte of each element of a [extent, 16] operand, and the leading and stride offsets that describe that.
+
+    These are the rows of the manual's table of canonical layouts, which counts in elements.
+    """
+    leading, stride = (144, 304) if not width else (1024, 8192) if transposed else (16, 1024)
+    T, LBO, SBO, c = 8, leading // 2, stride // 2, max(width // 16, 1)
+    if transposed:
+        shape = (T, c, -(-extent // (T * c))), (8, 2)
+        strides = ((1, T, LBO), (c * T, SBO)) if width else ((1, T, SBO), (T, LBO))
+    else:
+        shape = (8, extent // 8), (T, 2)
+        strides = ((c * T, SBO), (1, T)) if width else ((T, SBO), (1, LBO))
+    return 2 * offsets_of(shape, strides)[:extent], leading, stride
 
 
 def wgmma(dtype, columns, width, a_form, tb):
@@ -256,9 +274,11 @@ WIDTHS = [0, 32, 64, 128]
 PROBES = {
     **cases(mma, HALVES),
     **cases(mfma, ["gfx90a", "gfx942"], [32, 16], HALVES),
+    **cases(denormal_mfma, ["gfx90a", "gfx942"]),
     **cases(matrix_move, [False, True], [1, 2, 4], [False, True]),
     **cases(wgmma, ["f16"], [128], WIDTHS, [0], [1]),
     **cases(wgmma, ["bf16"], [24], WIDTHS, [1], [0]),
+    **cases(wgmma, ["bf16"], [24], [32, 64], ["registers"], [1]),
     **cases(wgmma, ["f16"], [8, 256], [128], ["registers"], [0, 1]),
     **cases(tma, [False, True], WIDTHS, [2]),
     **cases(tma, [False, True], [64], [1, 3, 4, 5]),

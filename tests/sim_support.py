@@ -44,7 +44,8 @@ class Probe:
                 shape = tuple(map(const, array.shape))
                 yield TensorMapArgument(name, name, dtype, shape, *self.maps[name]), f"XF_MAP {name}"
             else:
-                pointer = f"{'' if written else 'const '}{C_TYPES.get(dtype, dtype)}* __restrict__ {name}"
+                kind = C_TYPES.get(dtype, dtype)
+                pointer = f"{kind}* {name}" if written else f"const {kind}* __restrict__ {name}"
                 yield PointerArgument(name, dtype, written), pointer
         for name, value in self.integers.items():
             yield IntegerArgument(name, const(value), "i32"), f"int {name}"

@@ -10,6 +10,7 @@ from sim_support import Probe
 
 from xform.backends.assembly import disassemble
 from xform.backends.compilers import compile_source, why_no_compiler
+from xform.backends.sim.launch import _first_registers
 from xform.emit.prelude import prelude
 from xform.targets import TARGETS
 
@@ -68,6 +69,16 @@ def test_a_products_main_loop(target, expected):
     probe, _ = matmul(target)
     loop = compiled(target, kernel_text(probe.but(body=re.sub(r"\bfault\b", "0", probe.body))))["probe"].main_loop
     assert {opcode: loop.opcodes[opcode] for opcode in expected} == expected
+
+
+@pytest.mark.parametrize(("threads", "grown"), [(256, 232), (384, 232), (512, 160), (640, 112)])
+def test_ptxas_starts_with_the_registers_that_the_simulator_assumes(threads, grown):
+    """With fewer, a warp that asks for more would wait for ever."""
+    body = f"if (xf_uniform(t / 128)) xf_grow_registers<{grown}>(); else xf_shrink_registers<24>();"
+    probe = Probe("sm_90", body, {}, threads)
+    assembly = compiled("sm_90", kernel_text(probe))["probe"]
+    assert opcodes(assembly)["USETMAXREG"] == 2
+    assert assembly.registers == _first_registers(probe.plan.launches[0], TARGETS["sm_90"], probe.source)
 
 
 @pytest.fixture(scope="module", params=["sm_90", "gfx942"])

@@ -1,6 +1,7 @@
 """Arguments, grids and counts, and how the simulator gets on with its host."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -42,7 +43,7 @@ def test_counts_of_a_product(target, expected):
 
 
 def test_tma_counts_only_what_is_inside_the_tensor():
-    assert tma(False, 128, 2)[0].simulate()[1]["global_read"] == 8 * 128 + 7 * 56 * 2  # the image, then the box
+    assert tma(False, 128, 2)[0].simulate()[1]["global_read"] == 8 * 128 + 6 * 56 * 2  # the image, then the box
 
 
 def test_an_empty_tensor_loads_as_zeros():
@@ -142,16 +143,37 @@ def test_a_plan_that_disagrees_with_its_text_is_refused():
         sim.run(plan, probe.source, {}, {}, {})
 
 
-def test_ctrl_c_stops_a_kernel_that_never_ends():
+@pytest.fixture
+def ctrl_c():
+    """A background job starts with it ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def test_a_long_launch_reports_its_progress(monkeypatch, caplog, ctrl_c):
+    probe = Probe("sm_80", "while (xf_block() == 3) xf_barrier();", {}, blocks=4000)
+    probe.but(blocks=3).simulate()
+    assert not caplog.records
+
+    def interrupt_at_the_fourth_block(record):
+        if "3 of 4,000" in record.getMessage():
+            os.kill(os.getpid(), signal.SIGINT)
+        return True
+
+    monkeypatch.setattr(sim.progress, "_FIRST_PAUSE", 0.05)
+    monkeypatch.setattr(sim.progress._log, "filters", [interrupt_at_the_fourth_block])
+    with pytest.raises(KeyboardInterrupt):
+        probe.simulate()
+    assert re.search(r"simulating probe: 3 of 4,000 blocks in \d+ s, about \d+ (s|min) left", caplog.text)
+
+
+def test_ctrl_c_stops_a_kernel_that_never_ends(ctrl_c):
     probe = Probe("sm_80", "while (forever) xf_barrier();", {}, integers={"forever": 0})
     probe.simulate()
     threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            probe.but(integers={"forever": 1}).simulate()
-    finally:
-        signal.signal(signal.SIGINT, before)
+    with pytest.raises(KeyboardInterrupt):
+        probe.but(integers={"forever": 1}).simulate()
     assert probe.simulate()[1]["launches"] == 1
 
 

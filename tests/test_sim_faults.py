@@ -100,7 +100,13 @@ SNIPPETS = {
     "xf_uniform got": "xf_uniform(t / (32 >> bad));",
     "counts 64 threads here and 128|counts 128 threads here and 64": "xf_named_sync(1, bad && t < 32 ? 64 : 128);",
     "comes to named barrier 1 twice": """if (t < 32) xf_named_arrive(1, 128);
-        if (t >= 32 || bad) xf_named_sync(1, 128);""",
+        if (t < 32 && bad) xf_named_arrive(1, 128);
+        xf_barrier();
+        if (t >= 32) xf_named_sync(1, 128);""",
+    "can come to named barrier 1 before warp": """for (int round = 0; round < 2; ++round) {
+          if (t < 32) xf_named_arrive(1, 128); else xf_named_sync(1, 128);
+          if (!bad) xf_barrier();
+        }""",
     "missing wait: store .* follows the cp.async": """xf_copy_async<4>(tile, 16 * t, X, 0, true); xf_copy_commit();
         if (bad) xf_copy_wait<1>(); else xf_copy_wait<0>();
         xf_store_shared<4>(r, 0, tile, 16 * t, true);""",
@@ -126,7 +132,7 @@ SNIPPETS = {
     "misaligned: a wgmma operand .* swizzle": """xf_wgmma_fence();
         xf_wgmma_rs<xf_f16, 8, false>(r, 0, h, 0, xf_descriptor<128, 16, 1024>(tile, 128 * bad), true);
         xf_wgmma_commit(); xf_wgmma_wait<0>();""",
-    "setmaxnreg cannot grow": "xf_shrink_registers<64>(); if (bad) xf_grow_registers<56>();",
+    "setmaxnreg cannot grow": "xf_shrink_registers<64>(); if (bad) xf_grow_registers<56>(); xf_grow_registers<96>();",
     "uninitialised mbarrier": """BARRIER(1)
         xf_store_shared<1>(r, 0, bar, 0, t == 0 && bad);
         if (t == 0) xf_mbar_arrive(bar, 0);""",

@@ -11,6 +11,7 @@ from functools import cache
 import numpy as np
 
 from xform.backends.sim import arguments, build
+from xform.backends.sim.progress import reported
 from xform.errors import XformError
 from xform.lower.plan import LaunchPlan, Plan
 from xform.targets import Target
@@ -18,6 +19,7 @@ from xform.targets import Target
 _PERSISTENT_CLUSTERS = 3  # few, so that each block takes several tiles
 _MOST_BLOCKS = 2**31 - 1
 _LARGEST_CLUSTER = 8
+_WARPGROUP = 128
 _FINISHED, _FAILED, _INTERRUPTED = range(3)
 _one_launch_at_a_time = threading.Lock()
 
@@ -29,10 +31,9 @@ class _LaunchSpec(ctypes.Structure):
         ("arguments", ctypes.c_void_p),
         ("buffers", ctypes.POINTER(arguments.BufferSpec)),
         ("maps", ctypes.POINTER(arguments.MapSpec)),
-        *(
-            (name, ctypes.c_int64)
-            for name in ("buffer_count", "blocks", "threads", "cluster", "shared_bytes", "lanes", "mbarriers")
-        ),
+        ("finished_blocks", ctypes.POINTER(ctypes.c_int64)),
+        *((name, ctypes.c_int64) for name in ("buffer_count", "blocks", "threads", "cluster", "shared_bytes")),
+        *((name, ctypes.c_int64) for name in ("lanes", "mbarriers", "registers", "flushes_products")),
     ]
 
 
@@ -61,6 +62,7 @@ def run(
             arguments=packed.slots.ctypes.data,
             buffers=(arguments.BufferSpec * len(packed.buffers))(*packed.buffers),
             maps=(arguments.MapSpec * len(packed.maps))(*packed.maps),
+            finished_blocks=ctypes.pointer(ctypes.c_int64()),
             buffer_count=len(packed.buffers),
             blocks=blocks,
             threads=launch.threads,
@@ -68,6 +70,8 @@ def run(
             shared_bytes=launch.shared_bytes,
             lanes=plan.target.lanes,
             mbarriers="xf_mbar_init" in source,
+            registers=_first_registers(launch, plan.target, source),
+            flushes_products=plan.target.name == "gfx90a",  # its MFMA takes denormal operands for zeros
         )
         counts.update(_launch(spec, launch.name, source), launches=1)
     return counts
@@ -88,6 +92,13 @@ def _refusal(launch: LaunchPlan, blocks: int, target: Target, source: str) -> st
     return None
 
 
+def _first_registers(launch: LaunchPlan, target: Target, source: str) -> int:
+    """What ptxas gives each thread at the start: all that the block's size allows, or the most that any grows to."""
+    text = next((part for part in source.split("XF_KERNEL(") if re.match(rf"[\d, ]+\)\s*{launch.name}\b", part)), "")
+    grown = max(map(int, re.findall(r"xf_grow_registers<(\d+)>", text)), default=256)
+    return min(target.register_file // (-(-launch.threads // _WARPGROUP) * _WARPGROUP) // 8 * 8, grown)
+
+
 @cache
 def _runtime() -> ctypes.CDLL:
     try:
@@ -98,8 +109,9 @@ def _runtime() -> ctypes.CDLL:
 
 def _launch(spec: _LaunchSpec, name: str, source: str) -> Counter[str]:
     report, line = ctypes.c_char_p(), ctypes.c_int()
-    with _one_launch_at_a_time:
-        outcome = _runtime().xf_sim_launch(ctypes.byref(spec), ctypes.byref(report), ctypes.byref(line))
+    runtime = _runtime()
+    with _one_launch_at_a_time, reported(name, lambda: spec.finished_blocks[0], spec.blocks):
+        outcome = runtime.xf_sim_launch(ctypes.byref(spec), ctypes.byref(report), ctypes.byref(line))
         text = (report.value or b"").decode(errors="replace")
     if outcome == _INTERRUPTED:
         raise XformError(f"the simulation of '{name}' was interrupted")  # if Python's handler has not raised already

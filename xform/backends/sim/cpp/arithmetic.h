@@ -39,6 +39,7 @@ float xf_minimum(float a, float b) { return a < b || a != a ? a : b; }
 // The hardware's one-instruction forms know no denormals.
 float xf_exp2(float x) { return flushed(std::exp2(x)); }
 static float xf_reciprocal(float x) { return flushed(1 / flushed(x)); }
+float xf_fast_tanh(float x) { return x != x ? x : xf_bits_f32(xf_bits_of(std::tanh(x)) + 0x1000 & ~0x1fff); }  // 11 bits
 static double xf_unfused_product(double a, double b) { return a * b; }
 
 float xf_from_f16(xf_u16 bits) {

@@ -11,6 +11,7 @@ static void bring_warp(NamedBarrier& barrier, int threads, bool waits, const cha
     fail("%s counts %d threads here and %d in another warp", name, threads, barrier.expected);
   barrier.expected = threads;
   barrier.arrived += warp.size;
+  barrier.arrivals.push_back({warp.agent, machine.now});
   for (int lane = 0; lane < warp.size; ++lane) release(warp.lanes[lane], barrier.gathering);
   if (waits) barrier.waiting.push_back(&warp);
   else wake(warp);
@@ -24,7 +25,9 @@ static void bring_warp(NamedBarrier& barrier, int threads, bool waits, const cha
   }
   barrier.waiting.clear();
   barrier.gathering = {};
-  barrier.warps = barrier.arrived = 0;
+  barrier.arrived = 0;
+  barrier.last_round.swap(barrier.arrivals);
+  barrier.arrivals.clear();
   ++machine.counts.barriers;
 }
 
@@ -45,9 +48,12 @@ void named_barrier(int id, int threads, bool waits, int line) {
   for (int lane = 0; lane < self->warp->size; ++lane)
     if (operands_of<int>(*self->warp, lane) != id) fail("divergent warp: its lanes name different barriers");
   NamedBarrier& barrier = self->block->barriers[id];
-  xf_u64 warp_bit = 1ull << self->index / 32;
-  if (barrier.warps & warp_bit) fail("this warp comes to named barrier %d twice before it completes", id);
-  barrier.warps |= warp_bit;
+  Observer observer(*self->warp);
+  for (const Arrival& arrival : barrier.arrivals)
+    if (arrival.agent == observer.agent) fail("barrier phase: this warp comes to named barrier %d twice before it completes", id);
+  for (const Arrival& arrival : barrier.last_round)
+    if (!observer.follows(arrival.agent, arrival.time))
+      fail("barrier phase: this warp can come to named barrier %d before %s has come to its last round", id, agent_name(arrival.agent).c_str());
   bring_warp(barrier, threads, waits, "a named barrier");
 }
 
@@ -55,9 +61,6 @@ static void note_warpgroup_instruction(Warp& warp, xf_u64 detail) {
   if (self->index / 128 * 128 + 128 > machine.spec.threads) fail("%s needs a whole warpgroup of 128 threads", warp.collective);
   warp.group_history = (warp.group_history * 1000003 + warp.line) * 1000003 + detail;
 }
-
-// What the launch bounds let the compiler give each thread at the start.
-static int initial_registers() { return std::min<int>(65536 / ((machine.spec.threads + 127) / 128 * 128) / 8 * 8, 256); }
 
 void set_registers(int count, bool growing, int line) {
   collective("setmaxnreg", count, line, [&](Warp& warp) {

@@ -4,11 +4,14 @@
 
 namespace xf_sim {
 
-// Every 16-bit pattern as a float.
+// Every 16-bit pattern as the float that the matrix unit takes it for.
 static const float* widening(bool brain_float) {
-  static std::vector<float> tables[2];
-  std::vector<float>& table = tables[brain_float];
-  for (int bits = table.size(); bits < 1 << 16; ++bits) table.push_back(brain_float ? xf_from_bf16(bits) : xf_from_f16(bits));
+  static std::vector<float> tables[2][2];
+  std::vector<float>& table = tables[brain_float][machine.spec.flushes_products];
+  for (int bits = table.size(); bits < 1 << 16; ++bits) {
+    bool vanishes = machine.spec.flushes_products && !(bits & (brain_float ? 0x7f80 : 0x7c00));
+    table.push_back(vanishes ? 0 : brain_float ? xf_from_bf16(bits) : xf_from_f16(bits));
+  }
   return table.data();
 }
 

@@ -79,7 +79,7 @@ static void reset_block(Block& block, int index, const ClockRef& clock) {
     warp.size = std::min<int>(spec.lanes, spec.threads - number * spec.lanes);
     warp.agent = first_agent + spec.threads + number;
     warp.committed = warp.retired = warp.fence = warp.group_history = 0;
-    warp.registers = initial_registers();
+    warp.registers = spec.registers;
     for (int lane = 0; lane < warp.size; ++lane) {
       Thread& thread = warp.lanes[lane];
       thread.block = &block;
@@ -123,6 +123,7 @@ static void run_grid() {
     leave(machine.scheduler);
     for (Block& block : machine.blocks)
       if (block.running) fail_deadlock();
+    *spec.finished_blocks = first + spec.cluster;
   }
 }
 

@@ -52,6 +52,10 @@ static uint16_t granule_mask(int address, int bytes) { return ((1u << bytes) - 1
   fail_shared("data race", access, address, other, " with no barrier between them");
 }
 
+[[noreturn]] static void fail_unfenced(const Access& access, int address, const Access& other) {
+  fail_shared("missing proxy fence", access, address, other, " with no xf_fence_async between them");
+}
+
 static Access new_access(const Observer& observer, Kind kind, int tile, int address, int bytes) {
   return {is_asynchronous(kind) ? IN_FLIGHT : machine.now, self->line, (uint16_t)observer.agent, granule_mask(address, bytes), (uint16_t)tile, kind};
 }
@@ -61,7 +65,7 @@ static void check_read(const Granule& granule, const Observer& observer, const A
     if (!(write.bytes & access.bytes)) continue;
     if (!observer.follows(write.agent, write.time)) fail_unordered(access, address, write);
     if (is_async_proxy(access.kind) && !is_async_proxy(write.kind) && !observer.follows_fence(write.agent, write.time))
-      fail_shared("missing proxy fence", access, address, write, " with no xf_fence_async between them");
+      fail_unfenced(access, address, write);
   }
 }
 
@@ -76,12 +80,20 @@ static void note_read(Block& block, const Observer& observer, Kind kind, int til
   }
   if (reads.size() == reads.capacity()) {
     auto is_implied = [&](const Access& read) {
-      return read.time < machine.settled || (!(read.bytes & ~access.bytes) && observer.follows(read.agent, read.time));
+      bool same_proxy = is_async_proxy(read.kind) == is_async_proxy(kind);
+      return read.time < machine.settled || (same_proxy && !(read.bytes & ~access.bytes) && observer.follows(read.agent, read.time));
     };
     reads.erase(std::remove_if(reads.begin(), reads.end(), is_implied), reads.end());
     reads.reserve(2 * reads.size() + 2);
   }
   reads.push_back(access);
+}
+
+// An mbarrier arrival can overtake its thread's loads, and a TMA load can then overtake them too.
+// A barrier of the whole cluster waits for loads, which is why settled ones can be forgotten.
+static bool needs_fence_before_tma(const Access& earlier) {
+  bool reads = earlier.kind == LOAD || earlier.kind == LDMATRIX;
+  return !is_async_proxy(earlier.kind) && !(reads && earlier.time < machine.settled);
 }
 
 // Lanes that hold copies of a value may all store it: `repeats` says that the bytes do not change.
@@ -93,6 +105,8 @@ static void note_write(Block& block, const Observer& observer, Kind kind, int ti
     for (Access& other : *earlier) {
       if (other.bytes & access.bytes && !observer.follows(other.agent, other.time) && !(repeats && other.kind == kind))
         fail_unordered(access, address, other);
+      if (kind == TMA_LOAD && other.bytes && needs_fence_before_tma(other) && !observer.follows_fence(other.agent, other.time))
+        fail_unfenced(access, address, other);
       other.bytes &= ~access.bytes;
       if (other.bytes && (earlier == &granule.writes || other.time >= machine.settled)) (*earlier)[kept++] = other;
     }

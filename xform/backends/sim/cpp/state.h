@@ -15,7 +15,7 @@
 
 namespace xf_sim {
 
-// These three mirror the ctypes structures in launch.py.
+// These three mirror the ctypes structures in arguments.py and launch.py.
 struct BufferSpec { const char* name; char* data; xf_i64 count, item, may_write, pointer_writes; };
 struct MapSpec { xf_i64 buffer, rank, swizzle, shape[5], box[5]; };  // innermost first
 struct LaunchSpec {
@@ -23,14 +23,15 @@ struct LaunchSpec {
   const xf_u64* arguments;
   const BufferSpec* buffers;
   const MapSpec* maps;
-  xf_i64 buffer_count, blocks, threads, cluster, shared_bytes, lanes, mbarriers;
+  volatile xf_i64* finished_blocks;  // another thread watches it
+  xf_i64 buffer_count, blocks, threads, cluster, shared_bytes, lanes, mbarriers, registers, flushes_products;
 };
 
 // An agent is whatever can be said to have made an access: a thread, a warp, or the mbarrier of a TMA load.
 // A clock says, for each agent, before what time its accesses are known to have happened, and before what time
 // its writes have also passed a proxy fence.
 typedef xf_u32 Time;
-constexpr Time IN_FLIGHT = ~0u;
+constexpr Time IN_FLIGHT = ~0u, LAST_TIME = 4000000000;
 constexpr int MAX_MBARRIERS = 256, MAX_LANES = 64, GRANULE = 16;
 struct Clock { std::vector<Time> seen, fenced; };
 typedef std::shared_ptr<const Clock> ClockRef;
@@ -91,7 +92,13 @@ struct Warp {
   int registers;
 };
 
-struct NamedBarrier { int expected = 0, arrived = 0; xf_u64 warps = 0; Gathering gathering; std::vector<Warp*> waiting; };
+struct Arrival { int agent; Time time; };
+struct NamedBarrier {
+  int expected = 0, arrived = 0;
+  Gathering gathering;
+  std::vector<Warp*> waiting;
+  std::vector<Arrival> arrivals, last_round;
+};
 
 struct Mbarrier {
   int tile, offset, agent, arrivals, pending, expected_bytes = 0, copied_bytes = 0;

@@ -9,6 +9,7 @@ namespace xf_sim {
 // Runs the next thread that is ready, or goes back to the scheduler if there is none.
 static void leave(Fiber& from) {
   heed_interrupt();
+  if (machine.now > LAST_TIME) fail("too long: the simulator allows a launch %u arrivals at barriers; use smaller sizes", LAST_TIME);
   if (machine.ready.empty()) {
     self = nullptr;
     return from.switch_to(machine.scheduler);
