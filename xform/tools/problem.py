@@ -1,0 +1,218 @@
+"""A kernel's arguments, and the answer that they should give."""
+
+import runpy
+import sys
+import traceback
+from collections.abc import Callable, Mapping
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from xform.backends import reference
+from xform.backends.arguments import checked_sizes, sort_arguments
+from xform.backends.numpy_values import NUMPY_TYPES, filled, rounded
+from xform.errors import XformError, suggest
+from xform.ir.dtypes import FLOATS
+from xform.ir.kernel import Kernel, Parameter, Tensor
+from xform.syntax import bind_sizes, check_sizes
+from xform.syntax.items import KernelTest
+from xform.tools.npz import read_npz
+
+Arrays = dict[str, np.ndarray]
+_RANDOM_AT_ONCE = 1 << 22
+_NUDGES = 3
+
+
+@dataclass(eq=False)
+class Problem:
+    """What a `test` item describes. Arrays are made when they are first asked for."""
+
+    kernel: Kernel
+    test: KernelTest
+    folder: Path  # that the test's paths count from
+
+    def __post_init__(self) -> None:
+        self._sensitivities: dict[float, dict[str, float]] = {}
+
+    @cached_property
+    def sizes(self) -> dict[str, int]:
+        given = {p.name: self._stored_number(p) for p in self.kernel.parameters if p.kind == "size" and self._has(p)}
+        shapes = {name: array.shape for name, array in self._stored.items()}
+        sizes = bind_sizes(self.kernel, shapes, given | self.test.sizes)
+        check_sizes(self.kernel, sizes)
+        return sizes
+
+    @cached_property
+    def arguments(self) -> dict[str, Any]:
+        """By name, in the order of the parameters."""
+        values = {parameter.name: self._argument(at, parameter) for at, parameter in enumerate(self.kernel.parameters)}
+        signature, _, scalars = sort_arguments(self.kernel, list(values.values()))
+        checked_sizes(self.kernel, signature)
+        return values | scalars
+
+    @property
+    def authority(self) -> str:
+        """Where the expected outputs come from."""
+        return self.test.expect or self.test.reference or "the unscheduled kernel in f64"
+
+    @cached_property
+    def expected(self) -> Arrays:
+        if self.test.expect and self.test.reference:
+            raise XformError("a test takes reference= or expect=, not both", self.test.position)
+        if self.test.expect:
+            return self._checked(self._expected_file(self.test.expect))
+        return self._checked(self._called(self.test.reference)) if self.test.reference else self.unscheduled
+
+    @cached_property
+    def unscheduled(self) -> Arrays:
+        return reference.evaluate(self.kernel, self.arguments, self.sizes)
+
+    def sensitivity(self, unit: float) -> dict[str, float]:
+        """How far each output's typical element moves when every input moves by up to `unit` of itself."""
+        if unit not in self._sensitivities:
+            rng, moves = np.random.default_rng(0), []
+            floats = [p.name for p in self.kernel.parameters if p.kind == "tensor" and p.dtype in FLOATS]
+            for _ in range(_NUDGES):
+                wide = {name: self.arguments[name].astype(np.float64) for name in floats}
+                nudged = {name: x * (1 + rng.uniform(-unit, unit, x.shape)) for name, x in wide.items()}
+                moves.append(reference.evaluate(self.kernel, self.arguments | nudged, self.sizes))
+            self._sensitivities[unit] = {
+                name: _typical_distance([moved[name] for moved in moves], exact)
+                for name, exact in self.unscheduled.items()
+            }
+        return self._sensitivities[unit]
+
+    def shape(self, tensor: Tensor | Parameter) -> tuple[int, ...]:
+        return tuple(extent.evaluate(self.sizes) for extent in tensor.shape)
+
+    @cached_property
+    def _stored(self) -> Arrays:
+        if not self.test.inputs:
+            return {}
+        arrays = read_npz(self.folder / self.test.inputs, self.test.position)
+        tensors = [parameter.name for parameter in self.kernel.parameters if parameter.kind == "tensor"]
+        self._require(self.test.inputs, arrays, tensors)
+        return arrays
+
+    def _require(self, file: str, arrays: Arrays, names: list[str]) -> None:
+        if missing := [name for name in names if name not in arrays]:
+            raise XformError(
+                f"{file} has no array called {', '.join(missing)}; it holds {', '.join(arrays) or 'nothing'}",
+                self.test.position,
+            )
+
+    def _has(self, parameter: Parameter) -> bool:
+        return parameter.name in self._stored
+
+    def _stored_number(self, parameter: Parameter) -> Any:
+        array = self._stored[parameter.name]
+        if array.shape:
+            raise XformError(f"{parameter.name} is one number, but {self.test.inputs} holds shape {array.shape}")
+        return array.item()
+
+    def _argument(self, place: int, parameter: Parameter) -> Any:
+        if parameter.kind == "size":
+            return self.sizes[parameter.name]
+        if parameter.kind == "scalar" and parameter.name in self.test.scalars:
+            return self.test.scalars[parameter.name]
+        if self._has(parameter):
+            return self._stored[parameter.name] if parameter.kind == "tensor" else self._stored_number(parameter)
+        if self.test.inputs:
+            raise XformError(
+                f"the scalar {parameter.name} has no value: {self.test.inputs} lacks it, and none is given",
+                self.test.position,
+            )
+        rng = np.random.default_rng([self.test.seed or 0, place])
+        if parameter.kind == "scalar" and parameter.dtype in FLOATS:
+            return rng.uniform(0.5, 1.5)  # positive, as an epsilon or a scale must be
+        array = _random(rng, parameter, self.shape(parameter))
+        return array if parameter.kind == "tensor" else array.item()
+
+    def _expected_file(self, file: str) -> list[Any]:
+        arrays = read_npz(self.folder / file, self.test.position)
+        self._require(file, arrays, list(self.kernel.outputs))
+        return [arrays[name] for name in self.kernel.outputs]
+
+    def _called(self, written: str) -> list[Any]:
+        file, _, name = written.rpartition(":")
+        path = self.folder / file
+        if not file or not name:
+            raise XformError(f'a reference is written "file.py:function", not "{written}"', self.test.position)
+        if not path.is_file():
+            raise XformError(f"cannot read the reference {path}: no such file", self.test.position)
+        values = [_widened(self.arguments[p.name], p) for p in self.kernel.parameters]
+        names = self._guarded(path, lambda: runpy.run_path(str(path)))
+        if not callable(names.get(name)):
+            functions = [key for key, value in names.items() if callable(value) and not key.startswith("_")]
+            raise XformError(f"{file} has no function '{name}'; {suggest(name, functions)}", self.test.position)
+        result = self._guarded(path, lambda: names[name](*values))
+        several = isinstance(result, tuple) or (isinstance(result, list) and len(self.kernel.outputs) > 1)
+        return list(result) if several else [result]
+
+    def _guarded(self, path: Path, action: Callable[[], Any]) -> Any:
+        """Runs the user's Python. It may import its neighbours, and what it prints stays out of our output."""
+        sys.path.insert(0, str(path.parent))
+        try:
+            with redirect_stdout(sys.stderr), np.errstate(all="ignore"):
+                return action()
+        except (Exception, SystemExit) as error:
+            frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+            line = f" on line {frames[-1].lineno}" if frames else ""
+            message = f"the reference {self.test.reference} raised {type(error).__name__}{line}: {error}"
+            raise XformError(message, self.test.position) from None
+        finally:
+            sys.path.remove(str(path.parent))
+
+    def _checked(self, values: list[Any]) -> Arrays:
+        outputs, arrays = self.kernel.outputs, {}
+        if len(values) != len(outputs):
+            raise XformError(
+                f"{self.kernel.name} gives {', '.join(outputs)}, but {self.authority} gives {len(values)} output(s)",
+                self.test.position,
+            )
+        for name, value in zip(outputs, values, strict=True):
+            try:
+                arrays[name] = array = np.asarray(value)
+            except (ValueError, TypeError, RuntimeError):
+                array = np.asarray(None)
+            if array.dtype.kind not in "biuf" and array.dtype != NUMPY_TYPES["bf16"]:
+                found = f"a value of type {type(value).__name__}"
+                raise XformError(f"{self.authority} gives {found} for {name}, not real numbers", self.test.position)
+            if array.shape != (shape := self.shape(self.kernel.tensor(name))):
+                raise XformError(
+                    f"{name} has shape {shape}, but {self.authority} gives {array.shape}", self.test.position
+                )
+        return arrays
+
+
+def format_sizes(values: Mapping[str, object]) -> str:
+    return ", ".join(f"{name}={str(value).lower()}" for name, value in values.items())
+
+
+def _random(rng: np.random.Generator, parameter: Parameter, shape: tuple[int, ...]) -> np.ndarray:
+    array = filled(parameter.name, shape, parameter.dtype, 0)
+    flat = array.reshape(-1)
+    for start in range(0, flat.size, _RANDOM_AT_ONCE):
+        piece = flat[start : start + _RANDOM_AT_ONCE]
+        if parameter.dtype in FLOATS:
+            piece[:] = rounded(rng.standard_normal(piece.size), parameter.dtype)
+        else:
+            piece[:] = rng.integers(2 if parameter.dtype == "bool" else 8, size=piece.size)
+    return array
+
+
+def _widened(value: Any, parameter: Parameter) -> Any:
+    """A copy, so that a reference that works in place harms nothing."""
+    return np.array(value, np.float64 if parameter.dtype in FLOATS else None) if parameter.kind == "tensor" else value
+
+
+def _typical_distance(samples: list[np.ndarray], exact: np.ndarray) -> float:
+    """The median, which the rare jumps of a discontinuous kernel leave alone."""
+    with np.errstate(all="ignore"):
+        distances = np.abs(np.array(samples, np.float64) - exact)
+    finite = distances[np.isfinite(distances)]
+    return float(np.median(finite)) if finite.size else 0.0

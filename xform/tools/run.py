@@ -1,0 +1,63 @@
+"""`xform run`."""
+
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from xform.api import CompiledKernel
+from xform.backends.device import current_device
+from xform.tools import findings
+from xform.tools.compare import agree, compare, explain, named_outputs
+from xform.tools.npz import write_npz
+from xform.tools.problem import Arrays, Problem, format_sizes
+from xform.tools.selection import Options, against_unscheduled, select
+from xform.tools.terminal import indented
+from xform.tools.writing import check_writable
+
+_ON_THE_CPU = {"sim": "the emitted code, simulated on the CPU", "numpy": "the loop nest, on the CPU"}
+
+
+def run(file: str, options: Options, inputs: Path | None, output: Path | None, check: bool) -> bool:
+    """Whether the result agrees with NumPy's."""
+    selection = select(file, options)
+    if output:
+        check_writable(output, [selection.script.path, inputs])
+    problem = against_unscheduled(selection.problem(inputs))
+    outputs, agreed = run_once(selection.compiled, problem, selection.title, check)
+    if output:
+        write_npz(output, outputs)
+        print(f"wrote {output}")
+    return agreed
+
+
+def run_once(compiled: CompiledKernel, problem: Problem, title: str, check: bool = True) -> tuple[Arrays, bool]:
+    arguments, sizes, backend = list(problem.arguments.values()), problem.sizes, compiled.backend
+    notes = findings.step_notes(compiled.history(sizes)) + list(
+        compiled.plan(sizes).notes if backend != "numpy" else ()
+    )
+    place = _ON_THE_CPU.get(backend) or current_device().name
+    lines = [title, f"back end: {backend} ({place})", *_shape_lines(problem), *findings.note_lines(notes)]
+    print("\n".join(lines), flush=True)
+    start = time.perf_counter()
+    outputs = named_outputs(problem, compiled(*arguments))
+    included = "compiling and copying included; xform bench times the kernel alone"
+    detail = included if backend == "gpu" else "of this CPU, compiling included" if backend == "sim" else "of this CPU"
+    print(f"time: {time.perf_counter() - start:.3f} s ({detail})", flush=True)
+    if not check:
+        return outputs, True
+    comparisons = compare(problem, compiled.nest(sizes), outputs)
+    print("\n".join([f"error against NumPy ({problem.authority}):", *indented(explain(comparisons))]))
+    return outputs, agree(comparisons)
+
+
+def _shape_lines(problem: Problem) -> Iterator[str]:
+    kernel = problem.kernel
+    inputs = (
+        f"{p.name}: {p.dtype}{list(problem.shape(p))}"
+        if p.kind == "tensor"
+        else format_sizes({p.name: problem.arguments[p.name]})
+        for p in kernel.parameters
+    )
+    outputs = (f"{t.name}: {t.dtype}{list(problem.shape(t))}" for t in map(kernel.tensor, kernel.outputs))
+    yield f"inputs ({problem.test.inputs or 'seeded random'}): {', '.join(inputs)}"
+    yield f"outputs: {', '.join(outputs)}"

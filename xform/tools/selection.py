@@ -1,0 +1,166 @@
+"""What a command's options pick out of a script: a kernel, a schedule, a route and sizes."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from xform.api import CompiledKernel, Script, choose_route, load
+from xform.backends.arguments import scalar_value
+from xform.errors import XformError, suggest
+from xform.ir.kernel import Kernel
+from xform.syntax import check_sizes
+from xform.syntax.items import KernelTest, Schedule
+from xform.tools.npz import read_npz
+from xform.tools.problem import Problem, format_sizes
+
+Settings = Mapping[str, int | float | bool]
+_ASSUMED = ((64, 2), (64, 64), (8, 8), (1, 1))  # for the last two axes of an input, and for the others
+
+
+@dataclass(frozen=True)
+class Options:
+    kernel: str | None = None
+    schedule: str | None = None
+    target: str | None = None
+    backend: str = "auto"
+    settings: Settings = field(default_factory=dict)  # sizes and scalars
+
+
+@dataclass(frozen=True)
+class Selection:
+    script: Script
+    schedule: Schedule
+    compiled: CompiledKernel
+    settings: Settings
+
+    @property
+    def kernel(self) -> Kernel:
+        return self.compiled.kernel
+
+    @property
+    def title(self) -> str:
+        return f"{self.kernel.name}, schedule {self.schedule.name}, for {self.compiled.target}"
+
+    def problem(self, inputs: Path | None = None) -> Problem:
+        """Every size must come from somewhere."""
+        if inputs:
+            return _stored_problem(self.script, self.kernel, self.settings, inputs)
+        problem = first_problem(self.script, self.kernel, self.settings)
+        if missing := missing_sizes(problem):
+            example = " ".join(f"{name}=128" for name in missing)
+            raise XformError(
+                f"{self.kernel.name} needs sizes for {', '.join(missing)}: give --size {example}, or add a test to the"
+                " script",
+                self.kernel.position,
+            )
+        return problem
+
+    def any_problem(self) -> tuple[Problem, str]:
+        return with_assumed_sizes(first_problem(self.script, self.kernel, self.settings))
+
+
+def select(file: str, options: Options, steps_applied: int | None = None) -> Selection:
+    script = load(file)
+    hardware, backend = choose_route(options.target, options.backend)
+    kernel = script.kernel(options.kernel, options.schedule)
+    schedule = script.schedule(kernel, options.schedule, hardware.name)
+    compiled = CompiledKernel(kernel, schedule.steps[:steps_applied], hardware, backend)
+    return Selection(script, schedule, compiled, options.settings)
+
+
+def read_settings(texts: Iterable[str]) -> dict[str, int | float | bool]:
+    """From words such as M=512, K=64,N=8 or scale=0.5."""
+    settings: dict[str, int | float | bool] = {}
+    for word in re.sub(r"\s*=\s*", "=", " ".join(texts)).replace(",", " ").split():
+        name, _, text = unicodedata.normalize("NFKC", word).partition("=")
+        if not name.isidentifier() or (value := _number(text)) is None:
+            raise XformError(f"a size is written NAME=NUMBER, as in M=512, not '{word[:60]}'")
+        settings[name] = value
+    return settings
+
+
+def _number(text: str) -> int | float | bool | None:
+    for read in (int, float):
+        with suppress(ValueError):
+            return read(text)
+    return {"true": True, "false": False}.get(text.lower())
+
+
+def settable(kernel: Kernel) -> list[str]:
+    return [*kernel.sizes, *(parameter.name for parameter in kernel.parameters if parameter.kind == "scalar")]
+
+
+def check_settable(settings: Settings, kernels: Sequence[Kernel]) -> None:
+    known = [name for kernel in kernels for name in settable(kernel)]
+    for name in settings:
+        if name not in known:
+            owner = f"{kernels[0].name} has no" if len(kernels) == 1 else "no kernel here has a"
+            raise XformError(f"{owner} size or scalar '{name}'; {suggest(name, known)}")
+
+
+def overridden(test: KernelTest, kernel: Kernel, settings: Settings) -> KernelTest:
+    """The test at other sizes or scalars, which its files no longer describe."""
+    sizes: dict[str, Any] = {name: value for name, value in settings.items() if name in kernel.sizes}
+    scalars = {
+        p.name: scalar_value(p, bool(value) if p.dtype == "bool" and value in (0, 1) else value)
+        for p in kernel.parameters
+        if p.kind == "scalar" and (value := settings.get(p.name)) is not None
+    }
+    changed = replace(test, sizes=test.sizes | sizes, scalars=test.scalars | scalars)
+    return test if changed == test else replace(changed, inputs=None, expect=None)
+
+
+def with_settings(problem: Problem, settings: Settings) -> Problem:
+    test = problem.test
+    if test.inputs and settings:
+        test = replace(test, sizes=problem.sizes)
+    return Problem(problem.kernel, overridden(test, problem.kernel, settings), problem.folder)
+
+
+def first_problem(script: Script, kernel: Kernel, settings: Settings) -> Problem:
+    check_settable(settings, [kernel])
+    return with_settings(Problem(kernel, _first_test(script, kernel), script.file.folder), settings)
+
+
+def against_unscheduled(problem: Problem) -> Problem:
+    """The same arguments, held against the kernel's own mathematics, so that no Python of the script's is run."""
+    return Problem(problem.kernel, replace(problem.test, reference=None, expect=None), problem.folder)
+
+
+def missing_sizes(problem: Problem) -> list[str]:
+    return [] if problem.test.inputs else [name for name in problem.kernel.sizes if name not in problem.test.sizes]
+
+
+def with_assumed_sizes(problem: Problem) -> tuple[Problem, str]:
+    """For a look at a kernel that has no test yet. The text lists the sizes that were assumed."""
+    if missing := missing_sizes(problem):
+        for assumed in _guesses(problem.kernel, missing):
+            with suppress(XformError):
+                check_sizes(problem.kernel, problem.test.sizes | assumed)
+                return with_settings(problem, assumed), format_sizes(assumed)
+    return problem, ""
+
+
+def _guesses(kernel: Kernel, missing: list[str]) -> Iterator[dict[str, int]]:
+    inner = {name for parameter in kernel.parameters for extent in parameter.shape[-2:] for name in extent.names}
+    for large, small in _ASSUMED:
+        yield {name: large if name in inner else small for name in missing}
+
+
+def _first_test(script: Script, kernel: Kernel) -> KernelTest:
+    return next((test for test in script.file.tests if test.kernel == kernel.name), KernelTest(kernel.name))
+
+
+def _stored_problem(script: Script, kernel: Kernel, settings: Settings, inputs: Path) -> Problem:
+    """Arguments come from the options, else the file, else (sizes and scalars alone) the first test."""
+    check_settable(settings, [kernel])
+    first, stored = _first_test(script, kernel), set(read_npz(inputs))
+    shaped = {extent.name for parameter in kernel.parameters for extent in parameter.shape}
+    sizes = {name: value for name, value in first.sizes.items() if name not in shaped and name not in stored}
+    scalars = {name: value for name, value in first.scalars.items() if name not in stored}
+    test = overridden(KernelTest(kernel.name, sizes, scalars, rtol=first.rtol, atol=first.atol), kernel, settings)
+    return Problem(kernel, replace(test, inputs=str(inputs)), Path())

@@ -1,0 +1,56 @@
+"""`xform show`."""
+
+from collections.abc import Mapping
+
+from xform.api import CompiledKernel
+from xform.errors import XformError
+from xform.ir.printer import format_nest
+from xform.ir.program import Program
+from xform.ir.resolve import resolve
+from xform.syntax.items import Schedule
+from xform.tools import findings
+from xform.tools.problem import format_sizes
+from xform.tools.selection import Options, select
+from xform.tools.terminal import console, counted, diff_text
+
+
+def show(file: str, options: Options, after: int | None, diff: bool, pipelined: bool) -> None:
+    selection = select(file, options, after)
+    count, out = len(selection.schedule.steps), console()
+    if after is not None and not 0 <= after <= count:
+        raise XformError(
+            f"--after takes 0 to {count}: the schedule {selection.schedule.name} has {counted(count, 'step')}"
+        )
+    problem, assumed = selection.any_problem()
+    compiled, sizes = selection.compiled, problem.sizes
+    history = compiled.history(sizes)
+    shown = len(history.steps)
+    out.print(f"# {selection.title}, after {shown} of {counted(count, 'step')}", style="bold")
+    if diff and shown:
+        for number in range(1 if after is None else after, shown + 1):
+            out.print(f"\n# {findings.numbered_step(history, number)}", style="bold")
+            out.print(diff_text(*map(nest_text, history.states[number - 1 : number + 1])))
+    elif not pipelined:
+        out.print(nest_text(history.program))
+    if pipelined:
+        out.print("\n".join(findings.pipelined_lines(compiled.plan(sizes))))
+    out.print("\n".join(finding_lines(compiled, selection.schedule, sizes, assumed)))
+
+
+def nest_text(program: Program) -> str:
+    return format_nest(resolve(program)).rstrip()
+
+
+def finding_lines(compiled: CompiledKernel, schedule: Schedule, sizes: Mapping[str, int], assumed: str) -> list[str]:
+    history, plan = compiled.history(sizes), compiled.plan(sizes)
+    heading, *launches = findings.launch_lines(plan, sizes)
+    notes = [*findings.step_notes(history), *plan.notes]
+    notes += [f"neither a test nor an option gives these sizes, so they are assumed: {assumed}"] if assumed else []
+    return [
+        "",
+        heading + (f" at {format_sizes(sizes)}" if sizes else ""),
+        *launches,
+        *findings.note_lines(notes),
+        *findings.report_lines(plan),
+        *findings.auto_lines(history, schedule),
+    ]

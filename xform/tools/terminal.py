@@ -1,0 +1,63 @@
+"""Output. It is coloured on a terminal, and no text of the user's is ever read as markup."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.text import Text
+
+_DIFF_STYLES = {"+": "green", "-": "red"}
+
+
+def console(stderr: bool = False) -> Console:
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def progress_bar() -> Progress:
+    """On standard error, where that is a terminal. What is printed meanwhile goes above it."""
+    errors = console(stderr=True)
+    columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+    shown = errors.is_terminal
+    return Progress(*columns, console=errors, transient=True, disable=not shown, redirect_stdout=console().is_terminal)
+
+
+def diff_lines(before: str, after: str) -> list[tuple[str, str]]:
+    """Every line of both, each with its sign: +, - or a space. One that only moved sideways has not changed."""
+    old, new = before.splitlines(), after.splitlines()
+    matcher = difflib.SequenceMatcher(None, [line.strip() for line in old], [line.strip() for line in new], False)
+    lines = []
+    for change, start, end, new_start, new_end in matcher.get_opcodes():
+        lines += [("-", line) for line in old[start:end] if change != "equal"]
+        lines += [(" " if change == "equal" else "+", line) for line in new[new_start:new_end]]
+    return lines
+
+
+def diff_text(before: str, after: str) -> Text:
+    lines = diff_lines(before, after)
+    if all(sign == " " for sign, _ in lines) and before == after:
+        return Text("the nest does not change", "dim")
+    return Text("\n").join(Text(f"{sign} {line}", _DIFF_STYLES.get(sign, "")) for sign, line in lines)
+
+
+def table_lines(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
+    """Columns of numbers are set to the right."""
+    body = list(rows)
+    cells = [list(columns), *([f"{cell:,}" if type(cell) is int else str(cell) for cell in row] for row in body)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    numeric = [all(str(row[at])[:1].isdigit() or row[at] in ("", "-") for row in body) for at in range(len(columns))]
+    return [
+        "  ".join(
+            cell.rjust(width) if right else cell.ljust(width)
+            for cell, width, right in zip(row, widths, numeric, strict=True)
+        ).rstrip()
+        for row in cells
+    ]
+
+
+def indented(lines: Iterable[str], by: str = "  ") -> list[str]:
+    return [by + part for line in lines for part in line.splitlines()]
+
+
+def counted(number: int, noun: str, plural: str | None = None) -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"

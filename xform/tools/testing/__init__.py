@@ -1,0 +1,1 @@
+"""`xform test`, and the pytest plugin."""

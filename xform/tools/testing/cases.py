@@ -1,0 +1,52 @@
+"""The runs that a script's tests ask for: one for each test, schedule and target."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from xform.api import Script, choose_route
+from xform.ir.kernel import Kernel
+from xform.syntax.items import Schedule
+from xform.tools.problem import Problem, format_sizes
+from xform.tools.selection import Options, with_settings
+
+
+@dataclass(frozen=True)
+class Case:
+    file: str
+    problem: Problem
+    schedule: Schedule
+    target: str
+    backend: str = "auto"
+
+    @property
+    def name(self) -> str:
+        test = self.problem.test
+        values = format_sizes(test.sizes | test.scalars) or test.inputs or ""
+        return f"{test.kernel}({values}) {self.schedule.name} on {self.target}"
+
+    @property
+    def place(self) -> str:
+        position = self.problem.test.position
+        return f"{self.file}:{position.line}" if position else self.file
+
+
+def cases_of(script: Script, options: Options) -> Iterator[Case]:
+    for test in script.file.tests:
+        if options.kernel in (None, test.kernel):
+            kernel = script.file.kernels[test.kernel]
+            problem = with_settings(Problem(kernel, test, script.file.folder), options.settings)
+            for schedule, target in _routes(script, kernel, options):
+                yield Case(script.file.file, problem, schedule, target, options.backend)
+
+
+def _routes(script: Script, kernel: Kernel, options: Options) -> list[tuple[Schedule, str]]:
+    target = choose_route(options.target, "numpy")[0].name
+    schedules = list(script.file.schedules_for(kernel.name)) or [script.schedule(kernel, None, target)]
+    if options.schedule:
+        known = options.schedule in ("auto", *(schedule.name for schedule in schedules))
+        schedules = [script.schedule(kernel, options.schedule, target)] if known else []
+    elif options.target:
+        suited = [schedule for schedule in schedules if target in (schedule.targets or (target,))]
+        default = script.schedule(kernel, None, target)
+        schedules = suited if default in suited else [default, *suited]
+    return [(s, listed) for s in schedules for listed in (s.targets if s.targets and not options.target else (target,))]

@@ -1,0 +1,85 @@
+"""How far an output may lie from its reference through rounding alone."""
+
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+
+from xform.backends.numpy_values import NUMPY_TYPES
+from xform.ir.dtypes import FLOATS, HALVES
+from xform.ir.expr import Cast
+from xform.ir.nest import Assign, Nest, assigns
+
+UNIT = {"bf16": 2.0**-8, "f16": 2.0**-11, "f32": 2.0**-24, "f64": 2.0**-53}  # the most that one rounding changes
+# Of the output's scale, by the narrowest type on the way to it. Long sums gather many roundings in f32 and f64.
+_ON_THE_WAY = {"bf16": 8 * UNIT["bf16"], "f16": 8 * UNIT["f16"], "f32": 1e-4, "f64": 1e-11}
+_AT_THE_END = 4  # roundings of the output itself: ours, the reference's, and as many to spare
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """An element passes within rtol * |expected| + atol + of_scale * (the output's scale around it)."""
+
+    rtol: float = 0.0
+    atol: float = 0.0
+    of_scale: float = 0.0
+    narrowest: str | None = None  # the type that it follows; None if the user chose it, or it is exact
+
+    def allowed(self, expected: np.ndarray) -> np.ndarray:
+        size = np.abs(np.where(np.isfinite(expected), expected, 0))
+        return self.rtol * size + self.atol + (self.of_scale * _scale(size, np.isfinite(expected)))
+
+    def __str__(self) -> str:
+        floor = f"{self.of_scale:.2g} of the output's scale" if self.of_scale else f"{self.atol:.2g}"
+        return f"rtol {self.rtol:.2g}, atol {floor}" if self != Tolerance() else "exact"
+
+
+def tolerance(nest: Nest, output: str, rtol: float | None = None, atol: float | None = None) -> Tolerance:
+    dtype, default = nest.kernel.tensor(output).dtype, Tolerance()
+    if dtype in FLOATS:
+        narrowest = narrowest_on_the_way(nest, output)
+        smallest = float(ml_dtypes.finfo(NUMPY_TYPES[dtype]).smallest_subnormal)
+        inner = _ON_THE_WAY[narrowest]
+        default = Tolerance(_AT_THE_END * UNIT[dtype] + inner, smallest, max(inner, UNIT[dtype]), narrowest)
+    if atol is not None:
+        return Tolerance(default.rtol if rtol is None else rtol, atol)
+    return default if rtol is None else Tolerance(rtol, 0.0, rtol)
+
+
+def narrowest_on_the_way(nest: Nest, output: str) -> str:
+    """The narrowest type that a value is rounded to before it is stored in this output."""
+    writers: dict[str, list[Assign]] = {}
+    for assign in assigns(node for launch in nest.launches for node in launch.body):
+        writers.setdefault(assign.target.tensor, []).append(assign)
+    types, seen, waiting = {"f64"}, {output}, [output]
+    while waiting:
+        for assign in writers.get(waiting.pop(), ()):
+            nodes = list(assign.value.walk())
+            types |= {node.dtype for node in nodes} & {"f32"}
+            types |= {node.to for node in nodes if isinstance(node, Cast) and node.to in HALVES}
+            sources = {read.tensor for read in assign.value.reads()} - seen
+            seen |= sources
+            waiting += sources
+    rounded_outputs = set(nest.kernel.outputs) & _defined_from(nest, output)
+    types |= {nest.kernel.tensor(name).dtype for name in rounded_outputs} & UNIT.keys()
+    return max(types, key=UNIT.__getitem__)
+
+
+def _defined_from(nest: Nest, output: str) -> set[str]:
+    needed = {output}
+    for definition in reversed(nest.kernel.definitions):
+        if definition.name in needed:
+            needed |= {read.tensor for read in definition.value.reads()}
+    return needed - {output}
+
+
+def _scale(size: np.ndarray, finite: np.ndarray) -> np.ndarray:
+    """The root mean square of the output, or of an element's row where that is larger: errors follow the row."""
+    largest = size.max(initial=0.0)
+    if not largest:
+        return np.zeros(())
+    squares = np.square(size / largest)
+    mean = squares.sum() / finite.sum()
+    if size.ndim > 1:
+        mean = np.maximum(mean, squares.mean(-1, keepdims=True))
+    return largest * np.sqrt(mean)
