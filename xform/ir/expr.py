@@ -57,7 +57,7 @@ class Expr:
         """Every node, parents first, with those that subscripts read."""
         yield self
         for index in self.indices():
-            for atom in index.all_atoms():
+            for atom in index.all_atoms() if "~data(" in index.key else ():
                 if atom.kind == "data":
                     yield from atom.payload.walk()
         for child in self.children():
@@ -202,7 +202,7 @@ def rewrite_data(index: Index, rule: Callable[[Expr], Expr]) -> Index:
         args = [None if arg is None else rewrite_data(arg, rule) for arg in atom.args]
         return ix.var(atom.name, *args) if atom.kind == "var" else ix.apply(atom.kind, *args)  # type: ignore[arg-type]
 
-    return index.rebuild(replaced)
+    return index.rebuild(replaced) if "~data(" in index.key else index
 
 
 def as_index(value: Expr) -> Index:

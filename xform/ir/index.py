@@ -12,8 +12,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any, Protocol
 
-Interval = tuple[float, float]  # integers, or infinities
+from xform.ir.index_text import atom_text, index_text
+from xform.ir.intervals import Interval, atom_interval, term_interval
+
 _PROOF_STEPS = 200
+# Each step works a launch's boxes out again, so most arithmetic has been done before.
+_remembered = lru_cache(maxsize=1 << 16)
 
 
 class Loaded(Protocol):
@@ -40,7 +44,7 @@ class Atom:
         self.names: frozenset[str] = frozenset([name]) if kind == "var" else _names(inner)
         if kind == "data":
             self.key, self.names = f"~data({payload!r})", payload.variables()
-        self.interval: Interval = _atom_interval(kind, args)
+        self.interval: Interval = atom_interval(kind, args)
 
     def __hash__(self) -> int:
         return hash(self.key)
@@ -52,12 +56,7 @@ class Atom:
         return Atom, (self.kind, self.args, self.name, self.payload)
 
     def __str__(self) -> str:
-        if self.kind in ("var", "data"):
-            return self.name or str(self.payload)
-        if self.kind in ("min", "max"):
-            return f"{self.kind}({self.args[0]}, {self.args[1]})"
-        left, right = (str(arg) if arg.is_simple else f"({arg})" for arg in self.args)
-        return f"{left} {'//' if self.kind == 'div' else '%'} {right}"
+        return atom_text(self)
 
 
 Monomial = tuple[Atom, ...]
@@ -66,7 +65,7 @@ Monomial = tuple[Atom, ...]
 class Index:
     """An immutable integer polynomial in canonical form. Build one with `var`, `size`, `const` and operators."""
 
-    __slots__ = ("interval", "key", "names", "terms")
+    __slots__ = ("_hash", "interval", "key", "names", "terms", "value")
 
     def __init__(self, terms: Mapping[Monomial, int]) -> None:
         kept = sorted(((m, c) for m, c in terms.items() if c), key=lambda t: (not t[0], [a.key for a in t[0]]))
@@ -75,9 +74,11 @@ class Index:
         self.names: frozenset[str] = frozenset().union(*(a.names for m, _ in kept for a in m))
         spans = [term_interval(m, c) for m, c in kept]
         self.interval: Interval = (sum(s[0] for s in spans), sum(s[1] for s in spans))
+        self.value: int | None = 0 if not kept else None if kept[0][0] else kept[0][1]  # if it is a constant
+        self._hash = hash(self.key if self.value is None else self.value)
 
     def __hash__(self) -> int:
-        return hash(self.key) if self.value is None else hash(self.value)
+        return self._hash
 
     def __eq__(self, other: object) -> bool:
         return self.key == other.key if isinstance(other, Index) else isinstance(other, int) and self.value == other
@@ -89,20 +90,7 @@ class Index:
         return f"Index({self.key})"
 
     def __str__(self) -> str:
-        text = ""
-        for monomial, factor in sorted(self.terms, key=lambda t: (t[1] < 0, not t[0])):
-            alone = len(monomial) == 1 and (factor == 1 or (factor == -1 and bool(text)))
-            parts = [str(a) if alone or a.kind not in ("div", "mod") else f"({a})" for a in monomial]
-            product = " * ".join(([str(abs(factor))] if abs(factor) != 1 or not parts else []) + parts)
-            text += (" - " if factor < 0 else " + ") + product if text else "-" * (factor < 0) + product
-        return text or "0"
-
-    @property
-    def value(self) -> int | None:
-        """The integer, if this is a constant."""
-        if not self.terms:
-            return 0
-        return None if self.terms[0][0] else self.terms[0][1]
+        return index_text(self)
 
     def __int__(self) -> int:
         if self.value is None:
@@ -142,12 +130,12 @@ class Index:
                     yield from arg.all_atoms()
 
     def __add__(self, other: Index | int) -> Index:
-        return total((self, other))
+        return _total((self, const(other)))
 
     __radd__ = __add__
 
     def __neg__(self) -> Index:
-        return Index({m: -c for m, c in self.terms})
+        return _negated(self)
 
     def __sub__(self, other: Index | int) -> Index:
         return self + -other
@@ -156,14 +144,7 @@ class Index:
         return -self + other
 
     def __mul__(self, other: Index | int) -> Index:
-        if isinstance(other, int):
-            return self if other == 1 else _recombined({m: c * other for m, c in self.terms})
-        product: dict[Monomial, int] = {}
-        for left, a in self.terms:
-            for right, b in other.terms:
-                monomial = tuple(sorted(left + right, key=lambda atom: atom.key))
-                product[monomial] = product.get(monomial, 0) + a * b
-        return _recombined(product)
+        return self if other == 1 else _product(self, const(other))
 
     __rmul__ = __mul__
 
@@ -199,7 +180,7 @@ class Index:
             return self
         terms = []
         for monomial, factor in self.terms:
-            term = Index({tuple(atom for atom in monomial if new[atom] is None): factor})
+            term = _term(tuple(atom for atom in monomial if new[atom] is None), factor)
             for atom in monomial:
                 if (replacement := new[atom]) is not None:
                     term = term * replacement
@@ -211,9 +192,10 @@ class Index:
 
 
 def const(value: Index | int) -> Index:
-    return value if isinstance(value, Index) else _constant(int(value))
+    return value if isinstance(value, Index) else _term((), int(value))
 
 
+@_remembered
 def var(name: str, low: Index | int | None = None, high: Index | int | None = None) -> Index:
     """A variable with inclusive bounds."""
     return of(Atom("var", tuple(None if bound is None else const(bound) for bound in (low, high)), name))
@@ -223,6 +205,7 @@ def size(name: str) -> Index:
     return var(name, 0)
 
 
+@_remembered
 def counter(name: str, extent: Index | int) -> Index:
     """A variable that runs from 0 to extent - 1."""
     return var(name, 0, const(extent) - 1)
@@ -234,15 +217,11 @@ def data(value: Loaded) -> Index:
 
 
 def of(atom: Atom) -> Index:
-    return Index({(atom,): 1})
+    return _term((atom,), 1)
 
 
 def total(indices: Iterable[Index | int]) -> Index:
-    terms: dict[Monomial, int] = {}
-    for index in indices:
-        for monomial, factor in const(index).terms:
-            terms[monomial] = terms.get(monomial, 0) + factor
-    return _recombined(terms)
+    return _total(tuple(map(const, indices)))
 
 
 def product(indices: Iterable[Index | int]) -> Index:
@@ -261,7 +240,7 @@ def maximum(a: Index | int, b: Index | int) -> Index:
     return _extreme("max", const(a), const(b))
 
 
-@lru_cache(maxsize=1 << 16)
+@_remembered
 def nonnegative(index: Index) -> bool:
     """True only if index >= 0 is proven for all values within the variables' bounds."""
     return _prove(index, [_PROOF_STEPS])
@@ -271,48 +250,32 @@ def divisible(index: Index, by: int) -> bool:
     return all(factor % by == 0 for _, factor in index.terms)
 
 
-def term_interval(monomial: Monomial, factor: int) -> Interval:
-    span: Interval = (factor, factor)
-    for atom in monomial:
-        corners = [_times(x, y) for x in span for y in atom.interval]
-        span = (min(corners), max(corners))
-    return span
+@_remembered
+def _term(monomial: Monomial, factor: int) -> Index:
+    return Index({monomial: factor})
 
 
-def _times(x: float, y: float) -> float:
-    return 0 if x == 0 or y == 0 else x * y
+@_remembered
+def _total(indices: tuple[Index, ...]) -> Index:
+    terms: dict[Monomial, int] = {}
+    for index in indices:
+        for monomial, factor in index.terms:
+            terms[monomial] = terms.get(monomial, 0) + factor
+    return _recombined(terms)
 
 
-@lru_cache(maxsize=4096)
-def _constant(value: int) -> Index:
-    return Index({(): value})
+@_remembered
+def _negated(a: Index) -> Index:
+    return Index({m: -c for m, c in a.terms})
+
+
+@_remembered
+def _product(a: Index, b: Index) -> Index:
+    return _recombined(_product_terms(a, b))
 
 
 def _names(indices: Iterable[Index]) -> frozenset[str]:
     return frozenset().union(*(index.names for index in indices))
-
-
-def _atom_interval(kind: str, args: tuple[Any, ...]) -> Interval:
-    if kind == "data":
-        return -math.inf, math.inf
-    if kind == "var":
-        low, high = args
-        return -math.inf if low is None else low.interval[0], math.inf if high is None else high.interval[1]
-    (a0, a1), (b0, b1) = args[0].interval, args[1].interval
-    if kind in ("min", "max"):
-        pick = min if kind == "min" else max
-        return pick(a0, b0), pick(a1, b1)
-    if b0 < 0:
-        widest = max(-b0, abs(b1)) if kind == "mod" else max(abs(a0), abs(a1))
-        return -widest, widest
-    if kind == "mod":
-        return 0, max(min(b1 - 1, a1) if a0 >= 0 else b1 - 1, 0)
-    corners = [
-        x if abs(x) == math.inf else (0 if x >= 0 else -1) if y == math.inf else x // max(y, 1)
-        for x in (a0, a1)
-        for y in (b0, b1)
-    ]
-    return min(corners), max(corners)
 
 
 def _substituted(atom: Atom, values: Mapping[str, Index | int]) -> Index | None:
@@ -340,6 +303,7 @@ def _evaluated(atom: Atom, values: Mapping[str, int]) -> int:
     return 0 if b == 0 else a // b if atom.kind == "div" else a % b
 
 
+@_remembered
 def _extreme(kind: str, a: Index, b: Index) -> Index:
     for small, large in ((a, b), (b, a)):
         if nonnegative(large - small):
@@ -400,7 +364,7 @@ def _multiples(a: Index, atoms: Monomial, by: int) -> tuple[Index, Index]:
     return Index(quotient), Index(rest)
 
 
-@lru_cache(maxsize=1 << 16)
+@_remembered
 def _divmod(a: Index, b: Index) -> tuple[Index, Index]:
     zero = const(0)
     if b == 0 or a == 0:

@@ -1,30 +1,30 @@
-"""Derives and proves, with SymPy, how a running sum is repaired when the value that it is centred on moves."""
+"""Derives and proves, with SymPy, how a running sum is repaired when the value that it is centred on moves.
 
-import hashlib
+Importing SymPy takes longer than all the rest of compiling, so its answers ship in repairs.json.
+`python -m xform.steps.repair` writes that file, and a test derives them again.
+"""
+
 import json
-import os
-import tempfile
-from contextlib import suppress
 from functools import cache, reduce
 from pathlib import Path
 from typing import Any
-
-import platformdirs
 
 from xform.ir.expr import Const, Expr, Op, Scalar, op
 from xform.ir.program import Online
 
 Formula = Any  # JSON: a number, a variable's name, or [operation, operand, ...]
-_EXPONENTIAL = ["exp", ["sub", "x", "centre"]]
-_SQUARE = ["mul", ["sub", "x", "centre"], ["sub", "x", "centre"]]
-_REVISION = 1  # of `derive`
+DERIVED = Path(__file__).with_name("repairs.json")
+_TERMS: dict[str, tuple[Formula, bool]] = {  # what is summed, and whether its centre is the mean
+    "exponential": (["exp", ["sub", "x", "centre"]], False),
+    "square": (["mul", ["sub", "x", "centre"], ["sub", "x", "centre"]], True),
+}
 
 
 def online(weighted: bool, composites: set[str]) -> Online:
-    scale = _expression(_remembered(_EXPONENTIAL, False)[0]) if composites & {"softmax", "logsumexp"} else None
+    scale = _expression(_derived()["exponential"][0]) if composites & {"softmax", "logsumexp"} else None
     offset = None
     if "variance" in composites:
-        same, added = _remembered(_SQUARE, True)
+        same, added = _derived()["square"]
         assert same == 1
         offset = op("mul", Scalar("count", "f64"), _expression(added))
     return Online(weighted, scale, offset)
@@ -76,28 +76,14 @@ def _expression(formula: Formula) -> Expr:
     return op(name, *operands) if len(operands) == 1 else reduce(lambda a, b: Op(name, (a, b), "f64"), operands)
 
 
-def _remembered(term: Formula, about_mean: bool) -> list[Formula]:
-    folder = Path(os.environ.get("XFORM_CACHE") or platformdirs.user_cache_path("xform")).expanduser()
-    return _from_disk(folder / "repairs", json.dumps([_REVISION, term, about_mean]))
+def derivations() -> dict[str, list[Formula]]:
+    return {name: derive(*question) for name, question in _TERMS.items()}
 
 
 @cache
-def _from_disk(folder: Path, question: str) -> list[Formula]:
-    """Importing SymPy takes longer than all the rest of compiling, so its answers are kept, each with a checksum."""
-    path = folder / f"{_digest(question)}.json"
-    with suppress(OSError, ValueError, TypeError):
-        checksum, answer = json.loads(path.read_bytes())
-        if checksum == _digest(question + json.dumps(answer)):
-            return list(answer)
-    answer = derive(*json.loads(question)[1:])
-    with suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder) as workshop:
-            draft = Path(workshop, path.name)
-            draft.write_text(json.dumps([_digest(question + json.dumps(answer)), answer]))
-            draft.replace(path)
-    return answer
+def _derived() -> dict[str, list[Formula]]:
+    return dict(json.loads(DERIVED.read_text("utf-8")))
 
 
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:32]
+if __name__ == "__main__":
+    DERIVED.write_text(json.dumps(derivations()) + "\n", "utf-8")
