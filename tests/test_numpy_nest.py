@@ -8,11 +8,12 @@ from xform.backends import numpy_nest
 from xform.backends.numpy_values import NUMPY_TYPES, OPERATIONS, rounded
 from xform.ir import expr
 from xform.ir import index as ix
+from xform.ir.dtypes import BYTES
 from xform.ir.expr import Axis, Cast, Const, IndexValue, Read, Scalar, op
 from xform.ir.nest import Assign, Buffer, For, GridLoop, Launch, Nest
 
 pytestmark = pytest.mark.filterwarnings("error")
-NAMES = {dtype: name for name, dtype in NUMPY_TYPES.items()}
+NAMES = {NUMPY_TYPES[name]: name for name in BYTES}
 i, j, k = (ix.var(name) for name in "ijk")
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from xform.backends.device import import_cupy
-from xform.backends.numpy_values import NUMPY_TYPES, rounded
+from xform.backends.numpy_values import NUMPY_TYPES, rounded, type_name
 from xform.errors import XformError
 from xform.ir.dtypes import NUMPY_NAMES
 
@@ -18,7 +18,6 @@ ALIGNMENT = 16
 Shape = tuple[int, ...]
 # Framework, element type (the language's name, or the framework's own if the language lacks it), shape and device.
 Description = tuple["Framework", str, Shape, int | None]
-_TYPE_NAMES = {dtype.newbyteorder(order): name for name, dtype in NUMPY_TYPES.items() for order in ("=", "S")}
 
 
 class Framework(ABC):
@@ -55,7 +54,7 @@ class Framework(ABC):
         target[...] = source
 
     def fill(self, array: Any, value: float | int) -> None:
-        array.fill(rounded(value, _TYPE_NAMES[array.dtype])[()])
+        array.fill(rounded(value, type_name(array.dtype))[()])
 
     def stream(self, device: int) -> Any:
         """Its current stream as CuPy takes it; None is CuPy's own current stream."""
@@ -70,7 +69,7 @@ class NumPy(Framework):
     name = "NumPy"
 
     def describe(self, array: Any, label: str) -> Description:
-        return self, _TYPE_NAMES.get(array.dtype) or str(array.dtype), array.shape, None
+        return self, type_name(array.dtype), array.shape, None
 
     def address(self, array: Any) -> int:
         return array.__array_interface__["data"][0]
@@ -102,7 +101,7 @@ class CuPy(Framework):
         self._cupy = import_cupy()
 
     def describe(self, array: Any, label: str) -> Description:
-        return self, _TYPE_NAMES.get(array.dtype) or str(array.dtype), array.shape, array.data.device_id
+        return self, type_name(array.dtype), array.shape, array.data.device_id
 
     def address(self, array: Any) -> int:
         return array.data.ptr
@@ -160,7 +159,7 @@ class PyTorch(Framework):
         return array.numpy(force=True)
 
     def from_numpy(self, array: np.ndarray, device: int | None) -> Any:
-        if array.dtype == NUMPY_TYPES["bf16"]:
+        if type_name(array.dtype) == "bf16":
             return self.from_numpy(array.view(np.int16), device).view(self._torch.bfloat16)
         return self._torch.from_numpy(array).to("cpu" if device is None else device)
 

@@ -81,7 +81,7 @@ class Box:
         cuts: list[Any] = []
         for (axis, offset), extent in zip(slides, buffer.shape, strict=True):
             span = range(1) if axis is None else self.ranges[axis]
-            first = int(self.index(offset)) + span.start
+            first = np.asarray(self.index(offset)).item() + span.start
             if first < 0 or first + len(span) > extent:
                 return None
             cuts.append(first if axis is None else slice(first, first + len(span)))

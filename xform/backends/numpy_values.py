@@ -2,15 +2,31 @@
 
 import math
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from xform.errors import XformError
 from xform.ir.dtypes import BYTES, FLOATS, INTEGERS, NUMPY_NAMES, widened
 
-NUMPY_TYPES = {name: np.dtype(ml_dtypes.bfloat16 if name == "bf16" else spelt) for name, spelt in NUMPY_NAMES.items()}
+
+class _NumpyTypes(dict[str, np.dtype]):
+    """Gains bf16 at its first use: importing ml_dtypes can take longer than compiling a kernel."""
+
+    def __missing__(self, name: str) -> np.dtype:
+        import ml_dtypes
+
+        return self.setdefault(name, np.dtype(getattr(ml_dtypes, NUMPY_NAMES[name])))
+
+
+NUMPY_TYPES = _NumpyTypes({name: np.dtype(spelt) for name, spelt in NUMPY_NAMES.items() if name != "bf16"})
+
+
+@cache
+def type_name(dtype: np.dtype) -> str:
+    """The language's name for a type in either byte order, or NumPy's if the language lacks it."""
+    return next((name for name, spelt in NUMPY_NAMES.items() if spelt == dtype.name), str(dtype))
 
 
 def poison(dtype: str) -> float | int:

@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
 
 from xform.backends.numpy_values import NUMPY_TYPES
-from xform.ir.dtypes import FLOATS, HALVES
+from xform.ir.dtypes import BYTES, FLOATS, HALVES
 from xform.ir.expr import Cast
 from xform.ir.nest import Assign, Nest, assigns
 
@@ -38,7 +37,7 @@ def tolerance(nest: Nest, output: str, rtol: float | None = None, atol: float | 
     dtype, default = nest.kernel.tensor(output).dtype, Tolerance()
     if dtype in FLOATS:
         narrowest = narrowest_on_the_way(nest, output)
-        smallest = float(ml_dtypes.finfo(NUMPY_TYPES[dtype]).smallest_subnormal)
+        smallest = float(np.ones((), f"u{BYTES[dtype]}").view(NUMPY_TYPES[dtype]))  # only its last bit is set
         inner = _ON_THE_WAY[narrowest]
         default = Tolerance(_AT_THE_END * UNIT[dtype] + inner, smallest, max(inner, UNIT[dtype]), narrowest)
     if atol is not None:
