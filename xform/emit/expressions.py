@@ -6,7 +6,7 @@ import struct
 from xform.ir.dtypes import HALVES
 from xform.ir.expr import ARITHMETIC, COMPARISONS, Cast, Const, Expr, IndexValue, Op, Scalar
 from xform.ir.index import Atom, Index, term_interval
-from xform.lower.thread import Call, Register, Symbol, Text
+from xform.lower.thread import Call, Register, Symbol, Text, unrolled_part
 
 C_TYPES = {
     **{"f16": "xf_u16", "bf16": "xf_u16", "f32": "float", "f64": "double", "i32": "int", "i64": "xf_i64"},
@@ -65,6 +65,8 @@ class Expressions:
                 return ("-" if name == "neg" else "!") + self._operand(a)
             case Call("+", (a, b)):
                 return f"{self.text(a)} + {self.text(b)}"
+            case Call("^", (a, b)):
+                return f"({self.text(a)} ^ {self.text(b)})"
             case Call("pair", (low, high)):
                 return f"(xf_u32){self.text(low)} | (xf_u32){self.text(high)} << 16"
         return self._primary(value)
@@ -118,7 +120,12 @@ class Expressions:
         return f"({C_TYPES['i64' if to == 'i32' else to]}){self._operand(value, exact=to == 'i64')}"
 
     def _guard(self, guard: Index) -> str:
-        """guard >= 0, with no negative terms."""
+        """guard >= 0, with no negative terms; or a constant against one limit that a whole unrolled loop shares."""
+        fixed = unrolled_part(guard)
+        if fixed.names and fixed != guard and max(map(abs, guard.interval)) < 2**62:
+            if all(factor < 0 for monomial, factor in fixed.terms if monomial):
+                return f"{self.text(-fixed)} <= {self.text(guard - fixed)}"
+            return f"{self.text(fixed - guard)} <= {self.text(fixed)}"
         rising = Index({monomial: factor for monomial, factor in guard.terms if factor > 0})
         falling = rising - guard
         if falling.constant > 0 and rising != 0:
@@ -131,7 +138,9 @@ class Expressions:
         narrow = [term for term, magnitude in zip(index.terms, magnitudes, strict=True) if magnitude < 2**26]
         if _fits(sum(magnitudes)):
             return self._sum(list(index.terms), wide=False)
-        # The small terms are added up in 32 bits first.
+        # The small terms are added up in 32 bits first, but for constants, which a load or store holds itself.
+        fixed = unrolled_part(index).terms
+        narrow = [term for term in narrow if term not in fixed]
         narrow = narrow if 1 < len(narrow) <= 32 else []
         text, _ = self._sum([term for term in index.terms if term not in narrow], wide=True)
         return (f"{text} + ({self._sum(narrow, wide=False)[0]})" if narrow else text), "i64"

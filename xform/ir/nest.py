@@ -134,6 +134,7 @@ class LaunchMarks:
     persistent: bool = False
     group: int | None = None  # blocks run down this many of the last but one grid loop before the last advances
     roles: bool = False  # one warpgroup issues the copies and the others compute
+    approximate: bool = False  # tanh may be the hardware's
     position: Position | None = field(default=None, compare=False)
 
 

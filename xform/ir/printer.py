@@ -93,6 +93,8 @@ def _launch_marks(marks: LaunchMarks) -> Iterator[str]:
         yield "persistent"
     if marks.group:
         yield f"group={marks.group}"
+    if marks.approximate:
+        yield "approximate"
     if marks.roles:
         yield "producer and consumer warps"
 

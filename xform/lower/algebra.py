@@ -19,7 +19,12 @@ def simplify(block: Block, body: Body) -> Body:
     body = expand(body, lambda work: [work.rewrite(_folded) if isinstance(work, Work) else work])
     writers = Counter(work.assign.target.tensor for work in works(body))
     readers = Counter(name for work in works(body) for name in work.reads())
-    return each_body(body, lambda ops: _sink_scales(block, ops, writers, readers))
+    body = each_body(body, lambda ops: _sink_scales(block, ops, writers, readers))
+    if block.launch.marks.approximate and block.target.vendor == "nvidia":
+        return expand(body, lambda work: [work.rewrite(_approximated) if isinstance(work, Work) else work])
+    if block.launch.marks.approximate:
+        block.note(f"approximate {block.launch.name} has no effect: {block.target.name} has no tanh instruction")
+    return body
 
 
 def split_scale(value: Expr) -> tuple[Expr, float]:
@@ -59,6 +64,17 @@ def _folded(node: Expr) -> Expr:
             return op("mul", op("mul", x, x), x)
         case Op(name, (x,)) if name in _SMOOTH:
             return op(name, scaled(*split_scale(x)))
+    return node
+
+
+def _approximated(node: Expr) -> Expr:
+    match node:
+        case Op("tanh", (x,), "f32"):
+            return op("fast_tanh", x)
+        case Op("gelu_tanh", (x,), "f32"):
+            root, half = math.sqrt(2 / math.pi), scaled(x, 0.5)
+            slope = op("fma", op("mul", x, x), Const(0.044715 * root, "f32"), Const(root, "f32"))
+            return op("fma", half, op("fast_tanh", op("mul", x, slope)), half)
     return node
 
 

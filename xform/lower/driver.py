@@ -2,19 +2,23 @@
 
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
+from functools import lru_cache
 
 from xform.ir import index as ix
 from xform.ir.dtypes import widened
 from xform.ir.nest import Buffer, Launch, Nest, assigns
 from xform.lower import algebra, boxes, grid, ops, roles, storage, teams
+from xform.lower.accumulators import keep_accumulators
 from xform.lower.banks import avoid_conflicts
 from xform.lower.barriers import insert_barriers
 from xform.lower.block import WARPGROUP, Block
 from xform.lower.codegen.program import write_program
 from xform.lower.contractions import place_on_matrix_unit
 from xform.lower.copies import choose_instructions
+from xform.lower.counts import count_reports
 from xform.lower.layouts import assign_layouts
 from xform.lower.masking import mask_once
+from xform.lower.order import insert_hints
 from xform.lower.pipeline import pipeline
 from xform.lower.plan import Argument, IntegerArgument, LaunchPlan, Plan, PointerArgument, ScalarArgument, SharedRegion
 from xform.lower.pressure import SPARE_REGISTERS, peak_words
@@ -36,7 +40,12 @@ def specialisation(nest: Nest, sizes: Mapping[str, int]) -> Hashable:
 
 
 def lower(nest: Nest, target: Target, sizes: Mapping[str, int]) -> Plan:
-    classes = classify(nest, sizes)
+    return _lowered(nest, target, classify(nest, sizes))
+
+
+@lru_cache(maxsize=32)
+def _lowered(nest: Nest, target: Target, classes: tuple[SizeClass, ...]) -> Plan:
+    """Remembered, because `auto` lowers its choice to see that it fits."""
     fixed = specialised(nest, classes)
     launches: list[LaunchPlan] = []
     buffers, notes, reports = list(nest.buffers), [], []
@@ -104,6 +113,9 @@ def _launch_plan(
     consumer = split_ranges(block, insert_waits(block, insert_barriers(block, consumer)))
     registers = peak_words(block, consumer) + SPARE_REGISTERS
     program, maps = write_program(block, producer, teams.alternate(block, consumer), registers)
+    block.reports += count_reports(program, {name: buffer.dtype for name, buffer in block.buffers.items()})
+    if block.target.vendor == "amd":
+        program = keep_accumulators(block, insert_hints(block, program), registers)
     used = set().union(*(op.touches() for op in body))
     written = {assign.target.tensor for assign in assigns(block.launch.body)} | block.private
     arguments: list[Argument] = [

@@ -100,7 +100,7 @@ def _cost(block: Block, op: Operation) -> tuple[str, float]:
 
 def _arithmetic(block: Block, work: Map) -> int:
     nodes = [node.name for node in work.assign.value.walk() if isinstance(node, Op) and node.dtype in ("f32", "f64")]
-    slow = sum(name in (*FUNCTIONS, "div", "pow") and name not in _CHEAP for name in nodes)
+    slow = sum(name in (*FUNCTIONS, "div", "pow", "fast_tanh") and name not in _CHEAP for name in nodes)
     narrows = block.item_bytes(work.assign.target) == 2
     return (
         sum(name not in ("where", "neg") for name in nodes)
@@ -162,7 +162,7 @@ def _depths(copies: dict[tuple[Operation, str], int]) -> dict[str, int]:
 def _fits(block: Block, entries: list[Staged], copies: dict[tuple[Operation, str], int]) -> bool:
     older = sum(block.words([name]) * depth for name, depth in _depths(copies).items())
     needed = peak_words(block, [entry.op for entry in entries], repeated=True) + older
-    return needed + SPARE_REGISTERS <= register_limit(block)
+    return needed + SPARE_REGISTERS // 2 <= register_limit(block)
 
 
 def _issue_early(entries: list[Staged], brief: set[Operation]) -> None:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 
 from xform.ir.expr import Expr
-from xform.ir.index import Index
+from xform.ir.index import Atom, Index, counter
 from xform.lower.ops import Loop, Operation
 
 
@@ -94,6 +94,34 @@ class Section:
 
 
 Statement = Declare | Let | Set | Clear | Call | For | If | Section
+
+
+def unrolled_counter(depth: int, trips: int) -> Index:
+    return counter(f"%i{depth}", trips)
+
+
+def unrolled_part(index: Index) -> Index:
+    """The terms that are constants once the loops over registers are unrolled."""
+
+    def is_fixed(atom: Atom) -> bool:
+        return atom.kind != "data" and all(name[:2] == "%i" and name[2:].isdigit() for name in atom.names)
+
+    return Index({monomial: factor for monomial, factor in index.terms if all(map(is_fixed, monomial))})
+
+
+def each_list(
+    body: tuple[Statement, ...], rule: Callable[[tuple[Statement, ...]], Iterable[Statement]]
+) -> tuple[Statement, ...]:
+    """Replace each list of statements by what the rule gives, innermost first."""
+
+    def inside(statement: Statement) -> Statement:
+        if isinstance(statement, If):
+            statement = replace(statement, otherwise=each_list(statement.otherwise, rule))
+        if isinstance(statement, For | If | Section):
+            return replace(statement, body=each_list(statement.body, rule))
+        return statement
+
+    return tuple(rule(tuple(map(inside, body))))
 
 
 def statements(body: Iterable[Statement]) -> Iterator[Statement]:

@@ -1,6 +1,7 @@
 """Every step that rewrites a program, in the order of the reference."""
 
 from xform.steps import (
+    approximate,
     cluster,
     convert_to_online,
     convert_to_online_attention,
@@ -47,5 +48,6 @@ _MODULES = (
     cluster,
     specialize_warps,
     ping_pong,
+    approximate,
 )
 STEPS: dict[str, Step] = {module.STEP.name: module.STEP for module in _MODULES}

@@ -146,6 +146,8 @@ XF_DEVICE float xf_minimum(float a, float b) { float x; asm("min.NaN.f32 %0, %1,
 
 XF_DEVICE float xf_exp2(float x) { float y; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x)); return y; }
 
+XF_DEVICE float xf_fast_tanh(float x) { float y; asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x)); return y; }
+
 XF_DEVICE float xf_reciprocal(float x) { float y; asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x)); return y; }
 
 XF_DEVICE float xf_rsqrt(float x) { float y; asm("rsqrt.approx.f32 %0, %1;" : "=f"(y) : "f"(x)); return y; }

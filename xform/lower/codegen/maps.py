@@ -9,7 +9,7 @@ from xform.ir.expr import Cast, Const, Expr, IndexValue, Op, Read, as_guards, id
 from xform.ir.index import Index
 from xform.ir.nest import Assign
 from xform.lower.access import copied
-from xform.lower.codegen.conditions import against_limits, settled
+from xform.lower.codegen.conditions import against_limits, is_bounded, settled
 from xform.lower.codegen.transfers import Held, load, located, resident, store, temporary, widen, with_data
 from xform.lower.codegen.turning import in_store_order
 from xform.lower.codegen.writer import Writer
@@ -150,7 +150,7 @@ def _element(out: Writer, value: Expr, box: Held, slot: Index, sources: dict[Rea
             return widen(sources[node].element(numbers))
         if isinstance(node, IndexValue):
             return IndexValue(with_data(out, node.index.substitute(at)))
-        if node.dtype == "bool" and not node.reads() and (found := as_guards(node))[1]:
+        if node.dtype == "bool" and (found := as_guards(node))[1] and all(map(is_bounded, found[0])):
             return against_limits(out, found[0], layout, at)
         return node.with_children(tuple(map(lowered, node.children())))
 

@@ -10,8 +10,8 @@ from xform.ir.expr import Cast, Expr, IndexValue, Read, rewrite_data
 from xform.ir.index import Index
 from xform.lower.access import bounds, contiguous, offset, uniform, vector_width
 from xform.lower.codegen.writer import Writer
-from xform.lower.thread import Call, Declare, Let, Register, Symbol
-from xform.targets.layout import Digit, Fragment, Layout
+from xform.lower.thread import Call, Declare, Let, Register, Symbol, unrolled_part
+from xform.targets.layout import Digit, Fragment, Layout, Swizzle
 
 
 @dataclass(frozen=True)
@@ -82,10 +82,33 @@ def address(out: Writer, access: Read) -> tuple[Symbol, Index | Expr]:
     # Whole periods pass through the swizzle, so most accesses differ by a constant that the instruction holds.
     swizzle = tile.swizzle
     low = Index({monomial: factor for monomial, factor in flat.terms if factor % swizzle.period})
-    swizzled = Call("xf_swizzle", (low,), (swizzle.bits, swizzle.to, swizzle.source), "i32")
-    if then := swizzle.then:
-        swizzled = Call("xf_swizzle", (swizzled,), (then.bits, then.to, then.source), "i32")
+    fixed = unrolled_part(low)
+    if fixed in (0, low) or _possible_bits(fixed) & _possible_bits(low - fixed):
+        swizzled = _swizzled(low, swizzle)
+    else:
+        # A swizzle is linear under XOR, so one register and one instruction give each of the others.
+        swizzled = Call("^", (_swizzled(low - fixed, swizzle), _swizzled(fixed, swizzle)), dtype="i32")
     return Symbol(access.tensor), Call("+", (swizzled, flat - low), dtype="i32") if flat != low else swizzled
+
+
+def _swizzled(low: Index, swizzle: Swizzle) -> Call:
+    call = Call("xf_swizzle", (low,), (swizzle.bits, swizzle.to, swizzle.source), "i32")
+    then = swizzle.then
+    return Call("xf_swizzle", (call,), (then.bits, then.to, then.source), "i32") if then else call
+
+
+def _possible_bits(index: Index) -> int:
+    """A mask of the bits that may be set in its value."""
+    mask = 0
+    for monomial, factor in index.terms:
+        low, high = ix.term_interval(monomial, factor)
+        if low < 0 or high == math.inf:
+            return -1
+        bits = (1 << int(high).bit_length()) - 1 & -(factor & -factor)
+        if mask & bits:  # they may carry
+            return -1
+        mask |= bits
+    return mask
 
 
 def located(out: Writer, access: Read, guards: Sequence[Index], at: Mapping[str, Index]) -> tuple[Expr | Index, ...]:

@@ -18,5 +18,5 @@ def in_store_order(out: Writer, held: Held, target: Read, layout: Layout) -> Hel
     turned = temporary(out, target, layout, [(along, layout[along].run)])
     with out.unrolled(turned.fragment.registers // 2) as word:
         halves = tuple(held.element(turned.numbers(word * 2 + half)) for half in range(2))
-        out.add(Set(turned.element(turned.numbers(word * 2)), Call("pair", halves, dtype="u32"), pair=True))
+        out.add(Set(turned.element(turned.numbers(word * 2)), Call("xf_pair", halves, dtype="u32"), pair=True))
     return turned

@@ -10,7 +10,7 @@ from xform.ir.index import Index
 from xform.lower.access import implies
 from xform.lower.block import WARPGROUP, Block
 from xform.lower.plan import TensorMapArgument
-from xform.lower.thread import Call, For, If, Statement
+from xform.lower.thread import Call, For, If, Statement, unrolled_counter
 
 
 class Writer:
@@ -57,7 +57,7 @@ class Writer:
         if trips == 1:
             yield ix.const(0)
             return
-        variable = ix.counter(f"%i{self._depth}", trips)
+        variable = unrolled_counter(self._depth, trips)
         self._depth += 1
         with self.collecting() as body:
             yield variable

@@ -1,0 +1,49 @@
+"""Conditions on a box's coordinates: settled where they are known, and else one comparison an element."""
+
+from collections.abc import Mapping
+from functools import reduce
+
+from xform.ir import index as ix
+from xform.ir.expr import COMPARISONS, Const, Expr, Op, all_nonnegative, as_guards
+from xform.ir.index import Index
+from xform.lower.codegen.transfers import with_data
+from xform.lower.codegen.writer import Writer
+from xform.targets.layout import Layout
+
+
+def settled(out: Writer, node: Expr) -> Expr:
+    """Decide the conditions that are known here."""
+    match node:
+        case Op(name, _) if name in COMPARISONS:
+            for truth in (True, False):
+                guards, exact = as_guards(node, truth)
+                if exact and not out.unproven(guards):
+                    return Const(truth, "bool")
+        case Op("not", (Const(truth),)):
+            return Const(not truth, "bool")
+        case Op("and" | "or" as name, (Const(truth), other) | (other, Const(truth))):
+            return other if bool(truth) == (name == "and") else Const(bool(truth), "bool")
+        case Op("where", (Const(truth), a, b)):
+            return a if truth else b
+    return node
+
+
+def is_bounded(guard: Index) -> bool:
+    """Whether its terms can be regrouped without wrapping around."""
+    return max(map(abs, guard.interval)) < 2**62
+
+
+def against_limits(out: Writer, guards: list[Index], layout: Layout, at: Mapping[str, Index]) -> Expr:
+    """All the guards at these coordinates. Along a thread's longest axis, only the tightest on each side is tested."""
+    axes = [name for name in layout if any(name in guard.names for guard in guards)]
+    axis = max(axes, key=lambda name: layout[name].registers, default="")
+    rests: dict[int | None, list[Index]] = {1: [], -1: []}
+    tested = []
+    for guard in guards:
+        parts = guard.split(axis)
+        if parts and parts[0].value in rests and is_bounded(guard):
+            rests[parts[0].value].append(parts[1].substitute(at))
+        else:
+            tested.append(guard.substitute(at))
+    tested += [at[axis] * slope + reduce(ix.minimum, rests[slope]) for slope in (1, -1) if rests[slope]]
+    return all_nonnegative([with_data(out, guard) for guard in tested])
