@@ -80,10 +80,9 @@ def replay(
 def _auto(request: Request) -> Program:
     from xform.steps.auto import choose  # it tries steps out through this module
 
-    steps, explanation = choose(request.program, request.target, request.sizes)
-    request.chosen = tuple(replace(step, position=request.call.position) for step in steps)
-    history = History(request.program, request.target, request.sizes).then_all(request.chosen)
-    request.notes += [*explanation, *history.notes, *([] if steps else ["auto found nothing left to schedule"])]
+    history, explanation = choose(History(request.program, request.target, request.sizes), request.call.position)
+    request.chosen = history.steps
+    request.notes += [*explanation, *history.notes, *([] if history.steps else ["auto found nothing left to schedule"])]
     return history.program
 
 

@@ -1,21 +1,53 @@
 """Chooses steps for whatever a schedule has left open."""
 
-from collections.abc import Mapping
+from functools import cache
 
-from xform.ir.expand import form_of
-from xform.ir.program import Program
-from xform.ir.resolve.grid import default_loops
-from xform.syntax.items import Name, Option, StepCall
-from xform.targets import Target
+from xform.errors import Position
+from xform.steps.auto.group import Group
+from xform.steps.auto.inlining import inline_cheap_statements
+from xform.steps.auto.registry import Verdict, offer
+from xform.steps.auto.segments import Names, segments, written_groups
+from xform.steps.auto.writer import Writer
+from xform.steps.interpreter import History
+
+_MOST_NAMES_SHOWN = 12
 
 
-def choose(program: Program, target: Target, sizes: Mapping[str, int] | None) -> tuple[list[StepCall], list[str]]:
-    """The steps, and lines that explain them."""
-    steps, explanation = [], []
-    for name, statement in program.statements.items():
-        loops = [] if statement.loops or statement.places else default_loops(statement, form_of(statement), 0, [])
-        if loops:
-            options = (*(Option(loop.axis, int(loop.size)) for loop in loops), Option("on", Name("blocks")))
-            steps.append(StepCall("tile", (Name(name),), options))
-            explanation.append(f"{name} is spread over blocks, in a launch of its own")
-    return steps, explanation
+def choose(history: History, position: Position | None) -> tuple[History, list[str]]:
+    """The history with the chosen steps, which get this position, and lines that explain them."""
+    writer = Writer(history, position)
+    inlined = inline_cheap_statements(writer)
+    lines = [f"auto inlines {_listed(inlined)}"] if inlined else []
+    start = writer.history
+    whole = Group(start, frozenset(start.program.statements))
+    verdict = offer(whole, position, lowered=True)
+    lines += _explained(whole, verdict)
+    if verdict.taker or len(written_groups(start.program)) == 1:
+        return verdict.history, lines
+
+    @cache
+    def is_taken(names: Names) -> bool:
+        return names != whole.names and offer(Group(start, names), position, lowered=False).taker is not None
+
+    history, waiting = start, segments(start, is_taken)
+    lines.append(f"auto cuts the kernel into {len(waiting)} groups")
+    while waiting:
+        group = Group(history, waiting.pop(0))
+        verdict = offer(group, position, lowered=True)
+        lines += _explained(group, verdict)
+        history = verdict.history
+        parts = [names for names in written_groups(history.program) if names <= group.names]
+        if verdict.taker is None and len(parts) > 1:
+            waiting[:0] = parts
+    return history, lines
+
+
+def _explained(group: Group, verdict: Verdict) -> list[str]:
+    names = _listed([statement.name for statement in group.statements])
+    choice = f"the {verdict.taker} scheduler takes {names}" if verdict.taker else f"no scheduler takes {names}"
+    return [f"auto: {choice}", *(f"auto:   not {name}: {reason}" for name, reason in verdict.rejections.items())]
+
+
+def _listed(names: list[str]) -> str:
+    more = len(names) - _MOST_NAMES_SHOWN
+    return ", ".join(names[:_MOST_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")

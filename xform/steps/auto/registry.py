@@ -1,0 +1,55 @@
+"""The schedulers in order, and the offer of a group to each."""
+
+from dataclasses import dataclass, replace
+
+from xform.errors import Position, XformError
+from xform.ir.resolve import resolve
+from xform.lower.driver import lower
+from xform.steps.auto import attention, contraction, normalisation, pointwise, reduction, resize, transpose
+from xform.steps.auto.group import Declined, Group
+from xform.steps.auto.scheduler import Scheduler
+from xform.steps.auto.writer import Writer
+from xform.steps.interpreter import History
+
+SCHEDULERS: tuple[Scheduler, ...] = tuple(
+    module.SCHEDULER for module in (attention, contraction, normalisation, reduction, resize, transpose, pointwise)
+)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    taker: str | None
+    history: History  # with the taker's steps
+    rejections: dict[str, str]  # each earlier scheduler's reason
+
+
+def offer(group: Group, position: Position | None, lowered: bool) -> Verdict:
+    """The first scheduler that makes one launch of the group. `lowered`: that launch must also fit the target."""
+    rejections: dict[str, str] = {}
+    for scheduler in SCHEDULERS:
+        try:
+            for recipe in scheduler.recipes(group):
+                writer = Writer(group.history, position)
+                try:
+                    recipe(writer)
+                    _check(group, writer.history, lowered)
+                except XformError as error:
+                    rejections.setdefault(scheduler.name, error.message.splitlines()[0].partition("; ")[0])
+                    continue
+                rejections.pop(scheduler.name, None)
+                return Verdict(scheduler.name, writer.history, rejections)
+        except Declined as reason:
+            rejections[scheduler.name] = reason.message
+    return Verdict(None, group.history, rejections)
+
+
+def _check(group: Group, history: History, lowered: bool) -> None:
+    nest = resolve(history.program)
+    launches = tuple(launch for launch in nest.launches if launch.name.partition(":")[0] in group.names)
+    # What the script itself fused may be needed elsewhere too, and that is the script's choice.
+    written = {statement.name for statement in group.statements if statement.places}
+    names = [launch.name for launch in launches if ":" not in launch.name and launch.name not in written]
+    if len(names) > 1:
+        raise Declined(f"{names[0]} and {names[1]} would still be computed by different launches")
+    if lowered and history.sizes is not None:
+        lower(replace(nest, launches=launches), history.target, history.sizes)
