@@ -46,18 +46,9 @@ class Selection:
         return f"{self.kernel.name}, schedule {self.schedule.name}, for {self.compiled.target}"
 
     def problem(self, inputs: Path | None = None) -> Problem:
-        """Every size must come from somewhere."""
         if inputs:
             return _stored_problem(self.script, self.kernel, self.settings, inputs)
-        problem = first_problem(self.script, self.kernel, self.settings)
-        if missing := missing_sizes(problem):
-            example = " ".join(f"{name}=128" for name in missing)
-            raise XformError(
-                f"{self.kernel.name} needs sizes for {', '.join(missing)}: give --size {example}, or add a test to the"
-                " script",
-                self.kernel.position,
-            )
-        return problem
+        return complete_problem(self.script, self.kernel, self.settings)
 
     def any_problem(self) -> tuple[Problem, str]:
         return with_assumed_sizes(first_problem(self.script, self.kernel, self.settings))
@@ -124,6 +115,18 @@ def with_settings(problem: Problem, settings: Settings) -> Problem:
 def first_problem(script: Script, kernel: Kernel, settings: Settings) -> Problem:
     check_settable(settings, [kernel])
     return with_settings(Problem(kernel, _first_test(script, kernel), script.file.folder), settings)
+
+
+def complete_problem(script: Script, kernel: Kernel, settings: Settings) -> Problem:
+    """Every size must be given: a result or a time at assumed sizes would mislead."""
+    problem = first_problem(script, kernel, settings)
+    if missing := missing_sizes(problem):
+        example = " ".join(f"{name}=128" for name in missing)
+        raise XformError(
+            f"{kernel.name} needs sizes for {', '.join(missing)}: give --size {example}, or add a test to the script",
+            kernel.position,
+        )
+    return problem
 
 
 def against_unscheduled(problem: Problem) -> Problem:

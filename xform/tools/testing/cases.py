@@ -25,9 +25,9 @@ class Case:
         return f"{test.kernel}({values}) {self.schedule.name} on {self.target}"
 
     @property
-    def place(self) -> str:
+    def heading(self) -> str:
         position = self.problem.test.position
-        return f"{self.file}:{position.line}" if position else self.file
+        return f"{self.file}:{position.line}: {self.name}" if self.file and position else self.name
 
 
 def cases_of(script: Script, options: Options) -> Iterator[Case]:

@@ -49,7 +49,7 @@ def run_tests(paths: list[str], options: Options, sweep: bool, as_json: bool) ->
             verdict = judge(case)
             records.append(_record(case, verdict))
             if not as_json:
-                _print(case, verdict)
+                print_verdict(case, verdict)
             bar.advance(task)
     counts = Counter(record["status"] for record in records)
     if as_json:
@@ -102,12 +102,12 @@ def _swept(case: Case) -> list[Case]:
     return []
 
 
-def _print(case: Case, verdict: Verdict) -> None:
+def print_verdict(case: Case, verdict: Verdict) -> None:
     label, style = _LABELS[verdict.status]
     error = max((comparison.max_error for comparison in verdict.comparisons), default=None)
-    facts = [verdict.backend, error is not None and f"max error {error:.2g}", f"{verdict.seconds:.1f} s"]
+    facts = [verdict.backend, "" if error is None else f"max error {error:.2g}", f"{verdict.seconds:.1f} s"]
     out = console()
-    out.print(Text.assemble((label, style), f" {case.place}: {case.name} ({', '.join(filter(None, facts))})"))
+    out.print(Text.assemble((label, style), f" {case.heading} ({', '.join(filter(None, facts))})"))
     if verdict.status != "passed":
         out.print("\n".join(indented(verdict.lines(), " " * 6)))
 

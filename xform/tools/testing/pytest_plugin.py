@@ -34,7 +34,7 @@ class ScriptTests(pytest.File):
         from xform.tools.testing.cases import cases_of
         from xform.tools.testing.sweep import swept
 
-        option, names = self.config.option, set()
+        option, names = self.config.option, set[str]()
         try:
             cases = list(cases_of(load(self.path), Options(target=option.xform_target, backend=option.xform_backend)))
             cases = [each for case in cases for each in (case, *(swept(case) if option.xform_sweep else ()))]
@@ -63,7 +63,7 @@ class ScriptTest(pytest.Item):
         if verdict.status == "skipped":
             pytest.skip(verdict.message)
         if verdict.status != "passed":
-            pytest.fail("\n".join([f"{self.case.place}: {self.case.name}", *verdict.lines()]), pytrace=False)
+            pytest.fail("\n".join([self.case.heading, *verdict.lines()]), pytrace=False)
 
     def reportinfo(self) -> tuple[Path, int, str]:
         position = self.case.problem.test.position

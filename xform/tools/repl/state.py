@@ -1,0 +1,151 @@
+"""One moment of the REPL. Every change makes a new state, so a failed one leaves nothing behind."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from xform.api import CompiledKernel, Script, choose_route
+from xform.errors import XformError
+from xform.ir.kernel import Kernel
+from xform.lower.plan import Plan
+from xform.steps.interpreter import History
+from xform.syntax import parse, with_schedule
+from xform.syntax.items import Schedule, StepCall
+from xform.syntax.tokens import Source
+from xform.syntax.tree import Node, parse_tree
+from xform.tools.problem import Problem
+from xform.tools.saving import schedule_for, unused_name
+from xform.tools.selection import Settings, first_problem, settable, with_assumed_sizes
+
+NEW_SCHEDULE = "draft"
+
+
+@dataclass(frozen=True, eq=False)
+class State:
+    script: Script  # with the items that were typed
+    target: str
+    backend: str
+    settings: Settings
+    chosen: Schedule | None = None  # with every step, applied or not; None until there is a kernel
+    applied: int = 0
+
+    @property
+    def schedule(self) -> Schedule:
+        if self.chosen is None:
+            kernels = ", ".join(self.script.file.kernels)
+            raise XformError(
+                f"choose a kernel with 'kernel NAME': {kernels}"
+                if kernels
+                else "there is no kernel yet: type or paste one, or use 'load FILE'"
+            )
+        return self.chosen
+
+    @property
+    def kernel(self) -> Kernel:
+        return self.script.file.kernels[self.schedule.kernel]
+
+    @property
+    def steps(self) -> tuple[StepCall, ...]:
+        return self.schedule.steps[: self.applied]
+
+    @property
+    def pending(self) -> tuple[StepCall, ...]:
+        return self.schedule.steps[self.applied :]
+
+    @property
+    def title(self) -> str:
+        return f"{self.kernel.name}, schedule {self.schedule.name}, for {self.target}"
+
+    @cached_property
+    def compiled(self) -> CompiledKernel:
+        return CompiledKernel(self.kernel, self.steps, self.target, self.backend)
+
+    @cached_property
+    def problem_and_assumptions(self) -> tuple[Problem, str]:
+        known = {name: value for name, value in self.settings.items() if name in settable(self.kernel)}
+        return with_assumed_sizes(first_problem(self.script, self.kernel, known))
+
+    @property
+    def problem(self) -> Problem:
+        return self.problem_and_assumptions[0]
+
+    @property
+    def history(self) -> History:
+        return self.compiled.history(self.problem.sizes)
+
+    @property
+    def plan(self) -> Plan:
+        return self.compiled.plan(self.problem.sizes)
+
+    @cached_property
+    def text(self) -> str:
+        """The script with all that has been typed."""
+        file = self.script.file
+        if self.chosen is None or self.chosen in file.schedules:
+            return file.text
+        is_new = all(other.name != self.chosen.name for other in file.schedules_for(self.chosen.kernel))
+        if is_new and not self.chosen.steps:
+            return file.text
+        return with_schedule(file, schedule_for(file, self.chosen, self.target))
+
+    def routed(self, target: str, backend: str) -> State:
+        return replace(self, target=choose_route(target, backend)[0].name, backend=backend)
+
+    def at(self, applied: int) -> State:
+        return replace(self, applied=applied)
+
+    def with_steps(self, steps: Sequence[StepCall]) -> State:
+        """Put in before the pending ones. Typing the next pending step only moves past it."""
+        pending = self.pending[len(steps) :] if self.pending[: len(steps)] == tuple(steps) else self.pending
+        schedule = replace(self.schedule, steps=(*self.steps, *steps, *pending))
+        return replace(self, chosen=schedule, applied=self.applied + len(steps))
+
+    def without_step(self, number: int) -> State:
+        steps = self.schedule.steps
+        schedule = replace(self.schedule, steps=steps[: number - 1] + steps[number:])
+        return replace(self, chosen=schedule, applied=self.applied - (number <= self.applied))
+
+    def switched(self, kernel: str | None, name: str | None) -> State:
+        """At the start of another schedule, which may be new. The present one stays in the script."""
+        script = self._parsed(self.text)
+        chosen = script.kernel(kernel, name)
+        own = {schedule.name: schedule for schedule in script.file.schedules_for(chosen.name)}
+        found = own.get(name) if name else script.file.default_schedule(chosen.name, self.target)
+        if found is None:
+            steps = (StepCall("auto"),) if name == "auto" else ()
+            fresh = name if name and not steps else unused_name(script.file, chosen.name, NEW_SCHEDULE)
+            found = Schedule(fresh, chosen.name, (), steps)
+        return replace(self, script=script, chosen=found, applied=0)
+
+    def with_item(self, text: str) -> State:
+        """A typed item takes the place of the script's own of that name, else it goes at the end."""
+        items = parse_tree(Source(text, "<typed>"), "script").children
+        whole = self.text
+        for item in items:
+            written = text[item.start :].strip() if item is items[-1] else text[item.start : item.end]
+            own = parse_tree(Source(whole, ""), "script").children
+            old = next((node for node in own if item.kind != "test" and _identity(node) == _identity(item)), None)
+            kept = whole.rstrip() + "\n\n" * bool(whole.strip())
+            whole = whole[: old.start] + written + whole[old.end :] if old else f"{kept}{written}\n"
+        script, last = self._parsed(whole), _identity(items[-1])
+        state = replace(self, script=script, chosen=None, applied=0)
+        if last[0] == "schedule":
+            state = state.switched(last[2], last[1])
+            return state.at(len(state.schedule.steps))
+        if self.chosen and (last[0] != "kernel" or last[1] == self.chosen.kernel):
+            name = schedule_for(self.script.file, self.chosen, self.target).name
+            state = state.switched(self.chosen.kernel, name)
+            return state.at(min(self.applied, len(state.schedule.steps)))
+        if last[0] == "kernel" or len(script.file.kernels) == 1:
+            return state.switched(last[1] if last[0] == "kernel" else None, None)
+        return state
+
+    def _parsed(self, text: str) -> Script:
+        file = self.script.file
+        return self.script if text == file.text else Script(parse(text, file.file, file.folder), self.script.path)
+
+
+def _identity(item: Node) -> tuple[str, ...]:
+    return item.kind, *(word.text for word in item.words[1:])

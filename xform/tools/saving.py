@@ -1,0 +1,68 @@
+"""A script's text with another schedule in it, for wherever it is to be written."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from xform.syntax import ScriptFile, format_step, format_value, parse, with_schedule
+from xform.syntax.items import Schedule, StepCall
+from xform.syntax.tokens import LINE_END
+from xform.syntax.tree import Node
+
+
+def saved_text(script: ScriptFile, schedule: Schedule, path: Path, unapplied: Sequence[StepCall] = ()) -> str:
+    """`unapplied` steps follow the schedule's own as comments."""
+    text = script.text if schedule in script.schedules else with_schedule(script, schedule)
+    if unapplied:
+        text = _with_comments(parse(with_schedule(script, schedule), script.file, script.folder), schedule, unapplied)
+    return relocated(parse(text, script.file, script.folder), path.absolute().parent)
+
+
+def schedule_for(script: ScriptFile, schedule: Schedule, target: str) -> Schedule:
+    """Under a name of its own, if it was made for one target from a schedule that the script has for others."""
+    own = {other.name: other for other in script.schedules_for(schedule.kernel)}
+    original = own.get(schedule.name)
+    if original is None:
+        return Schedule(schedule.name, schedule.kernel, (target,), schedule.steps)
+    if target in (original.targets or (target,)) or script.default_schedule(schedule.kernel, target) == original:
+        return schedule
+    return Schedule(
+        unused_name(script, schedule.kernel, f"{schedule.name}_{target}"), schedule.kernel, (target,), schedule.steps
+    )
+
+
+def unused_name(script: ScriptFile, kernel: str, stem: str) -> str:
+    taken = {schedule.name for schedule in script.schedules_for(kernel)}
+    return next(name for name in (stem, *(f"{stem}_{n}" for n in range(2, len(taken) + 2))) if name not in taken)
+
+
+def relocated(script: ScriptFile, folder: Path) -> str:
+    """The text, with each relative path leading from this folder to the same file."""
+    text, old, new = script.text, os.path.realpath(script.folder), os.path.realpath(folder)
+    for start, end, is_reference in sorted(_paths(script.items), reverse=True) if old != new else ():
+        written = text[start + 1 : end - 1]
+        file, colon, function = written.rpartition(":") if is_reference and ":" in written else (written, "", "")
+        if not os.path.isabs(file):
+            whole = os.path.join(old, file)
+            moved = min(os.path.relpath(whole, new), whole, key=lambda path: (path.startswith("../../"), len(path)))
+            text = text[:start] + format_value(moved + colon + function) + text[end:]
+    return text
+
+
+def _paths(items: Sequence[Node]) -> Iterator[tuple[int, int, bool]]:
+    for item in items:
+        if item.kind == "use":
+            yield item.words[1].start, item.words[1].end, False
+        for option in item.children if item.kind == "test" else ():
+            if option.kind == "option" and option.word in ("reference", "inputs", "expect"):
+                value = option.children[0].bare
+                yield value.start, value.end, option.word == "reference"
+
+
+def _with_comments(script: ScriptFile, schedule: Schedule, steps: Sequence[StepCall]) -> str:
+    names, text = [schedule.name, schedule.kernel], script.text
+    node = next(n for n in script.items if n.kind == "schedule" and [word.text for word in n.words[1:]] == names)
+    newline = found.group() if (found := re.search(LINE_END, text)) else "\n"
+    comments = "".join(f"  # not applied: {format_step(step)}{newline}" for step in steps)
+    return text[: node.end - 1] + comments + text[node.end - 1 :]
