@@ -32,8 +32,9 @@ class KernelAssembly:
 
     @property
     def main_loop(self) -> Loop | None:
-        """The smallest loop that holds matrix instructions."""
-        return min((loop for loop in self.loops if loop.kinds["matrix"]), key=len, default=None)
+        """The smallest loop that holds matrix instructions; on AMD, of those with the fewest branches."""
+        loops = [loop for loop in self.loops if loop.kinds["matrix"]]
+        return min(loops, key=lambda loop: (loop.scalar_branches, len(loop)), default=None)
 
 
 def assemble(plan: Plan, source: str) -> dict[str, KernelAssembly]:

@@ -19,6 +19,7 @@ _NVRTC_OPTIONS = ("-std=c++17", "-ftz=false", "--ptxas-options=-v", "--no-cache"
 _CLANG_OPTIONS = (
     *("-x", "hip", "-std=c++17", "-O3", "--cuda-device-only", "--no-gpu-bundle-output", "-nogpuinc", "-nogpulib"),
     "-fno-gpu-flush-denormals-to-zero",
+    *("-mllvm", "-enable-pre=false"),  # it gives a loop's guard an else branch, which doubles the live accumulators
     "-munsafe-fp-atomics",  # else gfx90a adds floats in a loop; it is unsafe only for memory shared with the host
 )
 _LONGEST_LOG = 4000

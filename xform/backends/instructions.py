@@ -62,6 +62,11 @@ class Loop:
         """Without NVIDIA's modifiers: HMMA, LDSM, ds_read_b128."""
         return Counter(instruction.opcode.partition(".")[0] for instruction in self.instructions)
 
+    @property
+    def scalar_branches(self) -> int:
+        """AMD's. A masked loop has several, and a path through it that skips work looks like a small loop."""
+        return sum(instruction.opcode.startswith("s_cbranch") for instruction in self.instructions)
+
     def order(self, kinds: Collection[str] = ORDERED) -> str:
         return order_line(LETTERS[instruction.kind] for instruction in self.instructions if instruction.kind in kinds)
 

@@ -41,6 +41,11 @@ def mask_of(name: str) -> int:
     return MASKS[name]
 
 
+def parts_of(name: str) -> tuple[str, ...]:
+    """The narrow classes that a class covers."""
+    return _PARTS.get(name, (name,))
+
+
 def ck_v3(mfmas: int, mfma_cycles: int, operands: Sequence[OperandCounts]) -> list[Group]:
     """Composable Kernel's V3 order: LDS writes and global loads under the first MFMAs, LDS reads under the last.
 
@@ -54,15 +59,15 @@ def ck_v3(mfmas: int, mfma_cycles: int, operands: Sequence[OperandCounts]) -> li
     for_each_load = (mfmas - len(reads) - unloaded_writes) // max(loads, 1)
     accesses: list[tuple[Group, int]] = []  # each with the MFMAs that follow it
     for operand in operands:
-        for writes in _shares(operand.lds_writes, max(operand.global_loads, 1)):
+        for writes in shares(operand.lds_writes, max(operand.global_loads, 1)):
             accesses += [((_WRITE, 1), 1)] * writes
             accesses += [((_LOAD, 1), for_each_load - writes)] * bool(operand.global_loads)
     accesses += [(group, 1) for group in reads]
     groups, following = [group for group, _ in accesses], [count for _, count in accesses]
     if sum(following) > mfmas or min(following, default=0) < 0:
-        following = _shares(mfmas, len(groups))
+        following = shares(mfmas, len(groups))
     order = [entry for group, count in zip(groups, following, strict=True) for entry in (group, (_MFMA, count))]
-    return _merged([*order, (_MFMA, mfmas - sum(following))])
+    return merged([*order, (_MFMA, mfmas - sum(following))])
 
 
 def repeated(pattern: Sequence[tuple[str, int]], counts: Mapping[str, int]) -> list[Group]:
@@ -73,7 +78,7 @@ def repeated(pattern: Sequence[tuple[str, int]], counts: Mapping[str, int]) -> l
     left = {name: counts.get(name, 0) for name in MASKS}
     named = {name for name, _ in pattern}
     # A broad class first takes what the pattern does not ask for by its own name.
-    parts = {name: sorted(_PARTS.get(name, (name,)), key=named.__contains__) for name in named}
+    parts = {name: sorted(parts_of(name), key=named.__contains__) for name in named}
     for name, size in pattern:
         mask_of(name)
         if size < 1:
@@ -89,7 +94,7 @@ def repeated(pattern: Sequence[tuple[str, int]], counts: Mapping[str, int]) -> l
                 taken = min(wanted, left[part])
                 left[part], wanted = left[part] - taken, wanted - taken
             order.append((MASKS[name], size - wanted))
-    return _merged(order)
+    return merged(order)
 
 
 def _read_groups(operand: OperandCounts, mfma_cycles: int) -> list[int]:
@@ -99,13 +104,13 @@ def _read_groups(operand: OperandCounts, mfma_cycles: int) -> list[int]:
     return [min(size, operand.lds_reads - done) for done in range(0, operand.lds_reads, size)]
 
 
-def _shares(total: int, parts: int) -> list[int]:
+def shares(total: int, parts: int) -> list[int]:
     """As equal as can be, with the larger ones spread out and the first among them."""
     ends = [-(-total * part // parts) for part in range(parts + 1)]
     return [end - start for start, end in itertools.pairwise(ends)]
 
 
-def _merged(groups: Iterable[Group]) -> list[Group]:
+def merged(groups: Iterable[Group]) -> list[Group]:
     """Without empty groups, and with neighbours of one class joined."""
     runs = itertools.groupby((group for group in groups if group[1]), key=lambda group: group[0])
     return [(mask, sum(size for _, size in run)) for mask, run in runs]

@@ -65,7 +65,8 @@ def _with_operands_ahead(block: Block, loop: Loop, entries: list[Staged], copies
     readers = [entry for entry in entries if tiles & entry.op.reads()]
     layouts = (product.first, product.second)
     operands = sum(_words(layout) for f, layout in zip(product.factors, layouts, strict=True) if f.tensor in tiles)
-    needed = operands + block.words(product.touches().union(*(copy.load.writes() for copy in copies)))
+    # A load's addresses, and its elements once turned, take about as much again.
+    needed = operands + block.words(product.touches()) + 2 * sum(block.words(copy.load.writes()) for copy in copies)
     limit = register_limit(block) - SPARE_REGISTERS
     obstacle = None
     if [entry.op for entry in readers] != [product] or not tiles <= product.reads():

@@ -11,7 +11,8 @@ from xform.lower.ops import Body, Map, Operation, expand, products, works
 from xform.targets.layout import Digit, Layout, Spread
 
 _PATCHES = ((8, 8), (8, 4), (4, 4), (4, 2), (2, 2))  # along the source's rows and along the depth, widest first
-_LINE_BYTES = 128
+_CHUNKS = 8  # of 16 bytes in the banks: a swizzle can keep only so many lanes at one depth apart
+_SHORTEST_ROW = 32  # elements that neighbouring lanes load together
 
 
 def turn_operands(block: Block, body: Body) -> Body:
@@ -52,7 +53,7 @@ def _depths(block: Block, body: Body) -> dict[str, int]:
 
 
 def _in_patches(block: Block, assign: Assign, across: str, depth: str, widest: int) -> Layout:
-    """The largest patches that keep every thread busy. Neighbouring lanes cover a cache line, then go down."""
+    """The largest patches that keep every thread busy. Lanes go a short way along the rows, then down."""
     left = {axis.name: int(axis.extent) for axis in assign.axes}
     patches = [(min(width, widest), math.gcd(height, left[depth])) for width, height in _PATCHES]
     patches = [(width, height) for width, height in patches if left[across] % width == 0] or [(1, 1)]
@@ -64,7 +65,7 @@ def _in_patches(block: Block, assign: Assign, across: str, depth: str, widest: i
     while place < block.threads and max(left.values()) > 1:
         rest = block.threads // place
         factor = 2 if rest % 2 == 0 else rest
-        order = [across] * (place * width * block.item_bytes(assign.target) < _LINE_BYTES) + [depth, *left]
+        order = [across] * (place < _CHUNKS or place * width < _SHORTEST_ROW) + [depth, *left]
         name = next((name for name in order if left[name] % factor == 0), max(left, key=left.__getitem__))
         digits[name].append(Digit(factor, place))
         left[name] = -(-left[name] // factor)

@@ -94,12 +94,12 @@ template <class T, int R> XF_DEVICE xf_vector<T, 4> xf_mfma_operand(const xf_reg
   return __builtin_bit_cast(xf_vector<T, 4>, (xf_vector<xf_u32, 2>{r.words[at / 2], r.words[at / 2 + 1]}));
 }
 
+// Reached as whole vectors, accumulators stay whole across loops; as floats, LLVM shuffles them into spills.
 #define XF_MFMA(shape, count) \
-  xf_vector<float, count> c; \
-  XF_UNROLL for (int i = 0; i < count; ++i) c[i] = d[d_at + i]; \
+  typedef float Whole __attribute__((ext_vector_type(count), may_alias, aligned(4))); \
+  Whole& c = *(Whole*)&d[d_at]; \
   if constexpr (T::brain_float) c = __builtin_amdgcn_mfma_f32_##shape##bf16_1k(xf_mfma_operand<short>(a, a_at), xf_mfma_operand<short>(b, b_at), c, 0, 0, 0); \
-  else c = __builtin_amdgcn_mfma_f32_##shape##f16(xf_mfma_operand<_Float16>(a, a_at), xf_mfma_operand<_Float16>(b, b_at), c, 0, 0, 0); \
-  XF_UNROLL for (int i = 0; i < count; ++i) d[d_at + i] = c[i];
+  else c = __builtin_amdgcn_mfma_f32_##shape##f16(xf_mfma_operand<_Float16>(a, a_at), xf_mfma_operand<_Float16>(b, b_at), c, 0, 0, 0);
 
 template <class T, int D, int A, int B>
 XF_DEVICE void xf_mfma_32x32x8(xf_regs<float, D>& d, int d_at, const xf_regs<xf_u16, A>& a, int a_at, const xf_regs<xf_u16, B>& b, int b_at) {
@@ -110,6 +110,14 @@ template <class T, int D, int A, int B>
 XF_DEVICE void xf_mfma_16x16x16(xf_regs<float, D>& d, int d_at, const xf_regs<xf_u16, A>& a, int a_at, const xf_regs<xf_u16, B>& b, int b_at) {
   XF_MFMA(16x16x16, 4)
 }
+
+template <int COUNT, int N> XF_DEVICE void xf_keep_accumulators(xf_regs<float, N>& r) {
+  typedef float Whole __attribute__((ext_vector_type(COUNT), may_alias, aligned(4)));
+  XF_UNROLL for (int i = 0; i < N; i += COUNT) asm volatile("" : "+a"(*(Whole*)&r[i]));
+}
+
+// As a vector it is one v_perm_b32, whichever halves of their words the two come from.
+XF_DEVICE xf_u32 xf_pair(xf_u16 low, xf_u16 high) { return __builtin_bit_cast(xf_u32, (xf_vector<xf_u16, 2>{low, high})); }
 
 template <int MASK, int SIZE, int SYNC> XF_DEVICE void xf_sched_group() { __builtin_amdgcn_sched_group_barrier(MASK, SIZE, SYNC); }
 

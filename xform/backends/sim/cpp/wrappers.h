@@ -141,6 +141,8 @@ template <int MASK, int SIZE, int SYNC> XF_INLINE void xf_sched_group() {
 }
 template <int MASK> XF_INLINE void xf_sched_barrier() {}
 template <int N> XF_INLINE void xf_iglp() {}
+template <int COUNT, int N> XF_INLINE void xf_keep_accumulators(xf_regs<float, N>&) {}
+XF_INLINE xf_u32 xf_pair(xf_u16 low, xf_u16 high) { return low | (xf_u32)high << 16; }
 #else
 template <int N, class T> XF_INLINE void xf_copy_async(xf_tile tile, int offset, const T* base, xf_i64 from, bool ok, XF_LINE) {
   static_assert(xf_sim::is_access<T, N> && N * sizeof(T) >= 4, "cp.async copies 4, 8 or 16 bytes");

@@ -1,0 +1,167 @@
+"""What one thread executes in one iteration of each loop, counted in the thread program."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from xform.ir.dtypes import BYTES
+from xform.ir.expr import Cast, Expr, Op
+from xform.lower import ops
+from xform.lower.plan import Report
+from xform.lower.thread import Call, Declare, For, If, Let, Section, Set, Statement, Symbol, statements
+
+# The classes are those of AMD's scheduling masks, on every target.
+WORDS = {
+    "mfma": "matrix",
+    "ds_read": "shared read",
+    "ds_write": "shared write",
+    "vmem_read": "global load",
+    "vmem_write": "global store",
+    "shuffle": "shuffle",
+    "valu": "arithmetic",
+    "trans": "transcendental",
+}
+# A wrapper's class, and which of its arguments are the memory and the registers.
+_MOVES = {
+    "xf_load": ("vmem_read", 2, 0),
+    "xf_store": ("vmem_write", 2, 0),
+    "xf_load_shared": ("ds_read", 2, 0),
+    "xf_store_shared": ("ds_write", 2, 0),
+    "xf_ldmatrix": ("ds_read", 2, None),
+    "xf_stmatrix": ("ds_write", 2, None),
+    "xf_copy_async": ("vmem_read", 2, None),
+    "xf_read": ("vmem_read", 0, None),
+    "xf_read_shared": ("ds_read", 0, None),
+    **{f"xf_atomic_{name}": ("vmem_write", 0, None) for name in ("sum", "max", "min")},
+    **{"xf_tma_load": ("vmem_read", 0, None), "xf_tma_multicast": ("vmem_read", 0, None)},
+    "xf_tma_store": ("vmem_write", 0, None),
+}
+_MATRIX = ("xf_mfma_", "xf_mma_", "xf_wgmma_ss", "xf_wgmma_rs")
+_TRANSCENDENTAL = {
+    **dict.fromkeys(("exp", "exp2", "log", "sqrt", "rsqrt", "div"), 1),
+    **dict.fromkeys(("tanh", "sigmoid", "gelu", "gelu_tanh", "pow"), 2),
+}
+_FREE = ("neg", "abs", "exp2")  # of arithmetic
+
+
+class Use(NamedTuple):
+    kind: str  # a key of WORDS
+    operand: str = ""
+    bytes: int = 0  # that one thread moves; 0 where that has no meaning
+
+
+class Tally:
+    """Counts one launch's statements. A conditional statement counts as taken; an inner loop has its own counts."""
+
+    def __init__(self, program: Iterable[Statement], dtypes: dict[str, str] | None = None) -> None:
+        self.dtypes = {s.array: s.dtype for s in statements(program) if isinstance(s, Declare)} | (dtypes or {})
+
+    def uses(self, body: Iterable[Statement]) -> Counter[Use]:
+        found: Counter[Use] = Counter()
+        for statement in body:
+            match statement:
+                case For() if is_unrolled(statement):
+                    trips = int(statement.stop - statement.start)
+                    found.update({use: count * trips for use, count in self.uses(statement.body).items()})
+                case If() | Section():
+                    found.update(self.uses(statement.body))
+                case Set(_, Expr() as value) | Let(_, Expr() as value) | (Call() as value):
+                    found.update(use for node in _nodes(value) for use in self._of(node))
+        return found
+
+    def kinds(self, body: Iterable[Statement]) -> Counter[str]:
+        found: Counter[str] = Counter()
+        for use, count in self.uses(body).items():
+            found[use.kind] += count
+        return found
+
+    def _of(self, node: Expr) -> list[Use]:
+        match node:
+            case Call(name, args, template) if name in _MOVES:
+                kind, memory, registers = _MOVES[name]
+                operand = _name(args[memory])
+                item = BYTES.get(self.dtypes.get(operand if registers is None else _name(args[registers]), ""), 0)
+                width = template[0] if template and isinstance(template[0], int) else int("_tma_" not in name)
+                return [Use(kind, operand, width * (4 if name.endswith("matrix") else item))]
+            case Call(name, args) if name.startswith(_MATRIX):
+                return [Use("mfma", _name(args[0]))]
+            case Call("xf_shuffle_xor"):
+                return [Use("shuffle")]
+            case Call(name) if name.startswith(("xf_to_", "xf_from_", "xf_pack_", "xf_pair")):
+                return [Use("valu")]
+            case Op(name, _, "f32" | "f64"):
+                return [Use("valu")] * (name not in _FREE) + [Use("trans")] * _TRANSCENDENTAL.get(name, 0)
+            case Cast():
+                return [Use("valu")]
+        return []
+
+
+def is_unrolled(loop: For) -> bool:
+    return loop.unroll == 0 and (loop.stop - loop.start).value is not None
+
+
+def count_reports(program: tuple[Statement, ...], dtypes: dict[str, str]) -> list[Report]:
+    """One for the steady state of each loop. A producer's and its consumers' halves of a loop count together."""
+    tally = Tally(program, dtypes)
+    loops: dict[str, Counter[tuple[str, Use]]] = {}
+    for loop in statements(program):
+        if isinstance(loop, For) and loop.origin is not None and loop.origin.steady:
+            found: Counter[tuple[str, Use]] = Counter()
+            for part, section in _parts(list(_sections(loop.body))):
+                found.update({(part, use): count for use, count in tally.uses([section]).items()})
+            loops[loop.origin.name] = loops.get(loop.origin.name, Counter()) | found
+    return [_report(name, found) for name, found in loops.items() if found]
+
+
+def _report(loop: str, found: Counter[tuple[str, Use]]) -> Report:
+    parts, kinds = list(dict.fromkeys(part for part, _ in found)), list(WORDS)
+    ranked = sorted(found, key=lambda key: (parts.index(key[0]), kinds.index(key[1].kind), key[1]))
+    rows = tuple((part, WORDS[use.kind], use.operand, use.bytes or "", found[part, use]) for part, use in ranked)
+    totals = {words: sum(int(row[-1]) for row in rows if row[1] == words) for words in WORDS.values()}
+    summary = "a thread and iteration: " + ", ".join(f"{count} {words}" for words, count in totals.items() if count)
+    return Report("counts", loop, summary, ("part", "instruction", "operand", "bytes", "count"), rows)
+
+
+def _sections(body: Iterable[Statement]) -> Iterator[Section]:
+    for statement in body:
+        if isinstance(statement, Section):
+            yield statement
+        elif isinstance(statement, If) or (isinstance(statement, For) and is_unrolled(statement)):
+            trips = int(statement.stop - statement.start) if isinstance(statement, For) else 1
+            yield from list(_sections(statement.body)) * trips
+
+
+def _parts(sections: list[Section]) -> Iterator[tuple[str, Section]]:
+    """A contraction's part is itself and the copies that feed it. Other work is named by where it stands."""
+    origins = [section.origin for section in sections if section.origin is not None]
+    contractions = [op for op in origins if isinstance(op, ops.Product)]
+    owners: dict[ops.Operation, str] = {op: op.assign.name for op in contractions}
+    pending: list[ops.Operation] = list(contractions)
+    for reader in pending:
+        for op in filter(_only_moves, origins):
+            if op not in owners and op.writes() & reader.reads() - reader.writes():
+                owners[op] = owners[reader]
+                pending.append(op)
+    place = f"before {contractions[0].assign.name}" if contractions else ""
+    for section in sections:
+        if isinstance(section.origin, ops.Product):
+            place = f"after {section.origin.assign.name}"
+        yield owners.get(section.origin, place) if section.origin else place, section
+
+
+def _only_moves(op: ops.Operation) -> bool:
+    if not isinstance(op, ops.Work):
+        return isinstance(op, ops.Fill)
+    nodes = op.assign.value.walk()
+    return not any(isinstance(n, Op) and n.dtype in ("f32", "f64") and n.name != "where" for n in nodes)
+
+
+def _nodes(value: Expr) -> Iterator[Expr]:
+    yield value
+    for child in value.args if isinstance(value, Call) else value.children():
+        if isinstance(child, Expr):
+            yield from _nodes(child)
+
+
+def _name(argument: object) -> str:
+    return argument.name if isinstance(argument, Symbol) else ""
