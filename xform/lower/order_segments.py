@@ -35,7 +35,7 @@ def interleaved(segment: Segment) -> list[Group]:
     last = max(mfmas // segment.steps, min(refill.global_loads + refill.lds_writes, mfmas // 2)) if reads else mfmas
     early = [group for count in shares(reads - lead, max(mfmas - last, 1)) for group in ((_READ, count), (_MFMA, 1))]
     order = [(_READ, lead), *(early if last < mfmas else []), *ck_v3(last, segment.cycles, [refill])]
-    return merged([*before, *_with_arithmetic(order, mfmas, segment.beside)])
+    return merged([*before, *_with_transcendentals(order, mfmas, segment.beside["trans"])])
 
 
 def around_barrier(groups: list[Group]) -> tuple[list[Group], list[Group]]:
@@ -72,13 +72,11 @@ def _is_fed(order: list[Group], mfmas: int, reads: int, steps: int) -> bool:
     return True
 
 
-def _with_arithmetic(order: list[Group], mfmas: int, work: Counter[str]) -> list[Group]:
-    """An equal share after each MFMA."""
-    portions = zip(shares(work["valu"], mfmas), shares(work["trans"], mfmas), strict=True)
+def _with_transcendentals(order: list[Group], mfmas: int, count: int) -> list[Group]:
+    """An equal share after each MFMA. Other arithmetic falls in with them, and LLVM loses the order if it is grouped."""
+    portions = iter(shares(count, mfmas))
     groups: list[Group] = []
     for mask, size in order:
         for _ in range(size):
-            groups.append((mask, 1))
-            if mask == _MFMA:
-                groups += zip((MASKS["valu"], MASKS["trans"]), next(portions), strict=True)
+            groups += [(mask, 1), (MASKS["trans"], next(portions) if mask == _MFMA else 0)]
     return groups
