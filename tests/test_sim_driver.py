@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -126,6 +127,7 @@ def test_a_persistent_launch_gets_a_small_grid():
     probe = Probe("sm_90", "xf_atomic_max(out, 0, xf_blocks(), true);", {"out": np.zeros(1, np.int64)}, blocks=100)
     assert probe.simulate()[0]["out"] == 100
     assert probe.but(persistent=True, cluster=2).simulate()[0]["out"] == 6
+    assert probe.but(persistent=True, cluster=2, blocks=320).simulate()[0]["out"] == 20
 
 
 def test_offsets_beyond_32_bits():
@@ -186,9 +188,10 @@ def test_a_missing_compiler_is_explained(monkeypatch, variables, message):
         Probe("sm_80", "", {}).simulate()
 
 
-def test_the_portable_fibers_give_the_same_product():
+def test_clang_and_the_portable_fibers_give_the_same_product():
     script = "from sim_matmuls import *; p, c = matmul('sm_90'); assert (p.simulate()[0]['out'] == c).all()"
-    compiler = f"{sim.build._compiler()[0]} -DXF_PORTABLE_FIBERS"
+    compiler = shutil.which("clang++-22") or shutil.which("clang++") or pytest.skip("no clang++")
+    compiler += " -DXF_PORTABLE_FIBERS"
     subprocess.run(
         [sys.executable, "-c", script], cwd=Path(__file__).parent, env={**os.environ, "CXX": compiler}, check=True
     )

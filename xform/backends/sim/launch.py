@@ -17,6 +17,7 @@ from xform.lower.plan import LaunchPlan, Plan
 from xform.targets import Target
 
 _PERSISTENT_CLUSTERS = 3  # few, so that each block takes several tiles
+_PERSISTENT_TILES = 16  # for each block of a large launch, whose progress is counted in blocks
 _MOST_BLOCKS = 2**31 - 1
 _LARGEST_CLUSTER = 8
 _WARPGROUP = 128
@@ -52,7 +53,8 @@ def run(
         if blocks <= 0:
             continue
         if launch.persistent:
-            blocks = min(blocks, _PERSISTENT_CLUSTERS * launch.cluster)
+            clusters = max(_PERSISTENT_CLUSTERS, blocks // launch.cluster // _PERSISTENT_TILES)
+            blocks = min(blocks, clusters * launch.cluster)
         if problem := _refusal(launch, blocks, plan.target, source):
             raise XformError(f"{plan.target.name} cannot launch '{launch.name}': {problem}")
         packed = arguments.pack(launch, buffers, scalars, sizes)

@@ -26,7 +26,7 @@ __attribute__((format(printf, 1, 2), cold)) static std::string text(const char* 
   return buffer;
 }
 
-__attribute__((format(printf, 1, 2), cold)) [[noreturn]] static void fail(const char* format, ...) {
+__attribute__((format(printf, 1, 2), cold, noreturn)) static void fail(const char* format, ...) {
   int start = self ? snprintf(fault, sizeof fault, "block %d, thread %d: ", self->block->index, self->index) : 0;
   va_list values;
   va_start(values, format);
