@@ -32,9 +32,10 @@ class KernelAssembly:
 
     @property
     def main_loop(self) -> Loop | None:
-        """The smallest loop that holds matrix instructions; on AMD, of those with the fewest branches."""
+        """Of the innermost loops with the most matrix instructions, the smallest; on AMD, with the fewest branches."""
         loops = [loop for loop in self.loops if loop.kinds["matrix"]]
-        return min(loops, key=lambda loop: (loop.scalar_branches, len(loop)), default=None)
+        innermost = [a for a in loops if not any(a.start < b.start < a.start + len(a) for b in loops)]
+        return min(innermost, key=lambda loop: (-loop.kinds["matrix"], loop.scalar_branches, len(loop)), default=None)
 
 
 def assemble(plan: Plan, source: str) -> dict[str, KernelAssembly]:

@@ -15,7 +15,16 @@ VECTOR_BYTES = 16
 def bounds(block: Block, access: Read) -> list[Index]:
     """Guards that are all >= 0 exactly where the access is in range."""
     shape = block.buffers[access.tensor].shape
-    return [guard for at, extent in zip(access.subscripts, shape, strict=True) for guard in (at, extent - 1 - at)]
+    return [guard for at, extent in zip(access.subscripts, shape, strict=True) for guard in (at, _below(at, extent))]
+
+
+def _below(at: Index, extent: Index) -> Index:
+    """x // d < n is tested as x < n * d, which shows when it is the same for a whole vector."""
+    if at.atom is not None and at.atom.kind == "div" and (at.atom.args[1].value or 0) > 0:
+        dividend, divisor = at.atom.args
+        if extent.interval[1] * divisor.value < 2**31 and "~data(" not in at.key:
+            return _below(dividend, extent * divisor)
+    return extent - 1 - at
 
 
 def offset(block: Block, access: Read) -> Index:

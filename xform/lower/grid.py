@@ -56,14 +56,15 @@ def placed(block: Block, body: Body) -> Body:
     if launch.marks.group and len(extents) > 1:
         rows, columns = extents[-2:]
         group = max(launch.marks.group // launch.grid[-2].marks.cluster, 1)
-        plane = named("%plane", rows * columns, 1)
+        plane = named("%plane", rows * columns, 1) if len(extents) > 2 else ix.const(1)
         within = number % plane if len(extents) > 2 else number
-        first = named("%first_row", within // columns // group * group)
+        first = named("%first_row", named("%row", within // columns) // group * group)
         height, rest = named("%height", ix.minimum(rows - first, group), 1), named("%rest", within - first * columns)
-        places, number = [first + rest % height, rest // height], number // plane
+        places = [first + rest % height, rest // height]
+        number = named("%planes", number // plane) if len(extents) > 2 else ix.const(0)
     for at in reversed(range(len(extents) - len(places))):
         places.insert(0, number % extents[at] if at else number)
-        number //= extents[at]
+        number = named("%outer", number // extents[at]) if at > 1 else number // extents[at]
     inner = (
         *binds,
         *(Bind(loop.var, _directed(loop, at)) for loop, at in zip(launch.grid, places, strict=True)),

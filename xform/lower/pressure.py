@@ -27,3 +27,8 @@ def register_limit(block: Block) -> int:
     """The most that a computing thread can have."""
     spared = 24 * WARPGROUP * block.roles
     return min(block.target.registers, (block.target.register_file - spared) // (block.threads * block.teams) // 8 * 8)
+
+
+def is_crowded(block: Block, body: Sequence[Operation]) -> bool:
+    """Whether a loop's tiles leave ptxas too little slack to schedule it freely."""
+    return block.target.vendor == "nvidia" and 3 * peak_words(block, body, repeated=True) > 2 * register_limit(block)

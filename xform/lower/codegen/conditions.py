@@ -6,9 +6,10 @@ from functools import reduce
 from xform.ir import index as ix
 from xform.ir.expr import COMPARISONS, Const, Expr, Op, all_nonnegative, as_guards
 from xform.ir.index import Index
+from xform.lower.access import uniform
 from xform.lower.codegen.transfers import with_data
 from xform.lower.codegen.writer import Writer
-from xform.targets.layout import Layout
+from xform.targets.layout import Layout, Spread
 
 
 def settled(out: Writer, node: Expr) -> Expr:
@@ -33,6 +34,12 @@ def is_bounded(guard: Index) -> bool:
     return max(map(abs, guard.interval)) < 2**62
 
 
+def _holds_for_runs(guard: Index, axis: str, spread: Spread) -> bool:
+    """Whether one test decides it for all of a thread's adjacent elements."""
+    position = ix.counter("%run", spread.extent // spread.run) * spread.run + ix.counter("%item", spread.run)
+    return is_bounded(guard) and uniform(guard.substitute({axis: position}), spread.run)
+
+
 def against_limits(out: Writer, guards: list[Index], layout: Layout, at: Mapping[str, Index]) -> Expr:
     """All the guards at these coordinates. Along a thread's longest axis, only the tightest on each side is tested."""
     axes = [name for name in layout if any(name in guard.names for guard in guards)]
@@ -41,7 +48,9 @@ def against_limits(out: Writer, guards: list[Index], layout: Layout, at: Mapping
     tested = []
     for guard in guards:
         parts = guard.split(axis)
-        if parts and parts[0].value in rests and is_bounded(guard):
+        if axis in guard.names and (run := layout[axis].run) > 4 and _holds_for_runs(guard, axis, layout[axis]):
+            tested.append(guard.substitute({**at, axis: at[axis] // run * run}))
+        elif parts and parts[0].value in rests and is_bounded(guard):
             rests[parts[0].value].append(parts[1].substitute(at))
         else:
             tested.append(guard.substitute(at))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial, reduce
 
 from xform.ir import index as ix
 from xform.ir.dtypes import HALVES
@@ -12,13 +13,15 @@ from xform.lower.access import copied
 from xform.lower.codegen.conditions import against_limits, is_bounded, settled
 from xform.lower.codegen.transfers import Held, load, located, resident, store, temporary, widen, with_data
 from xform.lower.codegen.turning import in_store_order
+from xform.lower.codegen.windows import load_through_windows
 from xform.lower.codegen.writer import Writer
 from xform.lower.layouts import fragment_of
 from xform.lower.ops import Map
-from xform.lower.thread import Call, Clear, Set
+from xform.lower.thread import Call, Clear, Register, Set
 from xform.targets.layout import Fragment, Layout, first_holder
 
 COMBINERS = {"sum": "add", "max": "maximum", "min": "minimum", "peak": "peak"}
+_SKIPPED_PRODUCTS = 32  # for each factor tested
 
 
 def padded(out: Writer, assign: Assign, layout: Layout) -> tuple[Assign, list[Index]]:
@@ -38,7 +41,9 @@ def write_map(out: Writer, work: Map) -> None:
     in_registers = target.tensor in block.registers
     holder = [] if in_registers else out.unproven(first_holder(layout.values(), out.thread, block.threads))
     guards = [*out.unproven(assign.guards), *padding]
-    if _write_copy(out, assign, layout, guards, padding, holder):
+    needed = _needed(assign.value)
+    sources = load_through_windows(out, needed, layout, holder)
+    if not sources and _write_copy(out, assign, layout, guards, padding, holder):
         return
     if (
         in_registers
@@ -49,11 +54,10 @@ def write_map(out: Writer, work: Map) -> None:
         out.add(Clear(target.tensor))
         return
 
-    sources: dict[Read, Held] = {}
-    for read, savings in _needed(assign.value).items():
+    for read, savings in needed.items():
         if read.tensor in block.registers:
             sources[read] = resident(out, read)
-        else:
+        elif read not in sources:
             sources[read] = temporary(out, read, layout)
             unused = layout.keys() - read.variables()
             optional = [g for g in (*savings, *padding) if not g.names & unused and "~data(" not in g.key]
@@ -67,7 +71,8 @@ def write_map(out: Writer, work: Map) -> None:
     # A guard on the result's own axes spoils only results that nobody uses.
     kept, reduced = target.variables() & layout.keys(), {axis.name for axis in assign.reduced}
     masks = [guard for guard in guards if guard.names & reduced or not guard.names & kept] if in_registers else []
-    _compute(out, assign, layout, sources, result, masks)
+    with out.provided(_worthwhile(out, assign, sources)):
+        _compute(out, assign, layout, sources, result, masks)
     if not in_registers:
         store(out, result, target, [*guards, *holder])
 
@@ -98,6 +103,22 @@ def _write_copy(
         load(out, held, source_at, [*conditions, *holder], padding)
         store(out, in_store_order(out, held, target_at, layout), target_at, [*guards, *holder])
     return True
+
+
+def _worthwhile(out: Writer, assign: Assign, sources: dict[Read, Held]) -> Expr:
+    """A large tile is scaled by a few factors only if one of them is not 1, as a repair factor mostly is.
+
+    A branch would serialise wgmma, and would split the region that AMD's hints order.
+    """
+    block = out.block
+    match assign.value:
+        case Op("mul", (old, Read() as factor)) if old == assign.target and not assign.combine:
+            count, held = sources[factor].fragment.registers, sources[factor]
+            large = block.words([assign.target.tensor]) >= _SKIPPED_PRODUCTS * count
+            if large and held.dtype == "f32" and block.target.vendor == "nvidia" and not block.panel_limits:
+                tests = (op("ne", Register(held.name, ix.const(n), "f32"), Const(1.0, "f32")) for n in range(count))
+                return reduce(partial(op, "or"), tests)
+    return Const(True, "bool")
 
 
 def _box(layout: Layout, paired: str | None = None) -> Held:

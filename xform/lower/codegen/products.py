@@ -45,7 +45,9 @@ def _write_synchronous(out: Writer, product: Product) -> None:
         load(out, held, part)
         return held, ix.const(0)
 
-    with out.unrolled(product.first[k].extent // row.k // product.pack) as step:
+    # ptxas starts an unrolled product's loads as early as it can, and then spills.
+    rolled = out.frugal and not any(factor.tensor in out.block.registers for factor in product.factors)
+    with out.unrolled(product.first[k].extent // row.k // product.pack, rolled) as step:
         first, first_k = operand(product.factors[0], product.first, row.first_order, step)
         second, second_k = operand(product.factors[1], product.second, (("k", None),), step)
         with (

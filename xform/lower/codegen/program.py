@@ -10,6 +10,7 @@ from xform.lower.codegen.products import write_product
 from xform.lower.codegen.transfers import with_data
 from xform.lower.codegen.writer import Writer
 from xform.lower.plan import TensorMapArgument
+from xform.lower.pressure import is_crowded
 from xform.lower.roles import register_split
 from xform.lower.thread import Call, Declare, For, If, Let, Register, Section, Set, Statement, Symbol, Text
 
@@ -130,9 +131,10 @@ def _write_work(out: Writer, work: ops.Operation) -> None:
 def _write_loop(out: Writer, loop: ops.Loop) -> None:
     start, stop = with_data(out, loop.start), with_data(out, loop.stop)
     outer, out.facts = out.facts, [*out.facts, *loop.facts]
+    out.frugal = not loop.steady and is_crowded(out.block, loop.body)
     with out.collecting() as body:
         _write(out, loop.body)
-    out.facts = outer
+    out.facts, out.frugal = outer, False
     # Left to itself, the compiler unrolls large bodies into spills.
     unroll = 1 if loop.marks.unroll is None else loop.marks.unroll
     out.add(For(ix.var(loop.name, start, stop), start, stop, tuple(body), unroll, loop))

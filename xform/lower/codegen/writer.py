@@ -1,7 +1,7 @@
 """Collects a thread's statements, and knows what holds at the point being written."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from itertools import count
 
 from xform.ir import index as ix
@@ -21,6 +21,7 @@ class Writer:
         self.thread = self.warp * block.target.lanes + self.lane
         self.warpgroup = self.warp // (WARPGROUP // block.target.lanes)
         self.facts: list[Index] = []
+        self.frugal = False  # the code being written is rare, and registers are scarce
         self.maps: dict[str, TensorMapArgument] = {}
         self._lists: list[list[Statement]] = [[]]
         self._numbers = count(1)
@@ -53,20 +54,22 @@ class Writer:
         self._lists.pop()
 
     @contextmanager
-    def unrolled(self, trips: int) -> Iterator[Index]:
+    def unrolled(self, trips: int, rolled: bool = False) -> Iterator[Index]:
         if trips == 1:
             yield ix.const(0)
             return
-        variable = unrolled_counter(self._depth, trips)
+        variable = ix.counter("%step", trips) if rolled else unrolled_counter(self._depth, trips)
         self._depth += 1
         with self.collecting() as body:
             yield variable
         self._depth -= 1
-        self.add(For(variable, ix.const(0), ix.const(trips), tuple(body)))
+        self.add(For(variable, ix.const(0), ix.const(trips), tuple(body), int(rolled)))
+
+    def when(self, guards: Iterable[Index]) -> AbstractContextManager[None]:
+        return self.provided(self.condition(guards))
 
     @contextmanager
-    def when(self, guards: Iterable[Index]) -> Iterator[None]:
-        condition = self.condition(guards)
+    def provided(self, condition: Expr) -> Iterator[None]:
         with self.collecting() as body:
             yield
         if condition == Const(True, "bool"):
