@@ -56,8 +56,9 @@ template <int BYTES> XF_DEVICE void xf_from_global(xf_u32* w, const void* from, 
 }
 
 template <int BYTES> XF_DEVICE void xf_to_global(void* to, const xf_u32* w) {
-  if constexpr (BYTES == 16) *(uint4*)to = uint4{w[0], w[1], w[2], w[3]};
-  else if constexpr (BYTES == 8) *(uint2*)to = uint2{w[0], w[1]};
+  // NVRTC splits a store of a uint4 into words, and does not always join them again.
+  if constexpr (BYTES == 16) asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" :: "l"(to), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]) : "memory");
+  else if constexpr (BYTES == 8) asm volatile("st.global.v2.u32 [%0], {%1, %2};" :: "l"(to), "r"(w[0]), "r"(w[1]) : "memory");
   else if constexpr (BYTES == 4) *(xf_u32*)to = w[0];
   else if constexpr (BYTES == 2) *(xf_u16*)to = w[0];
   else *(unsigned char*)to = w[0];
