@@ -86,10 +86,11 @@ def vector_width(block: Block, access: Read, guards: Sequence[Index], axis: str,
 def by_stride(access: Read, axes: Sequence[Axis]) -> list[Axis]:
     """The axes that the access moves along, from the one that is adjacent in memory outwards."""
 
-    def stride(axis: Axis) -> tuple[int, int]:
+    def stride(axis: Axis) -> tuple[int, int, float]:
         depth = max(d for d, at in enumerate(access.subscripts) if axis.name in at.names)
         parts = access.subscripts[depth].split(axis.name)
-        return -depth, abs(parts[0].value or 1 << 30) if parts else 1
+        # Of a window and the position that it slides along, the longer one leads.
+        return -depth, abs(parts[0].value or 1 << 30) if parts else 1, -axis.extent.interval[1]
 
     used = access.variables()
     return sorted((axis for axis in reversed(axes) if axis.name in used and axis.extent != 1), key=stride)

@@ -25,7 +25,7 @@ def place_on_matrix_unit(block: Block, body: Body) -> Body:
     derived = _derived_from_products(body)
     chained = any(read.tensor in derived for assign in marked for read in assign.value.reads())
     given = next((assign.matrix.warps for assign in marked if assign.matrix and assign.matrix.warps), None)
-    copies = _sole_copies(block, body)
+    copies, summed_later = _sole_copies(block, body), _depths_of_products(body)
     settled: list[tuple[int, int]] = [given] if given else []
     used: list[MatrixInstruction] = []
 
@@ -36,6 +36,10 @@ def place_on_matrix_unit(block: Block, body: Body) -> Body:
         first, second = assign.value.children()
         if _reads_any(second, derived) and not _reads_any(first, derived):
             # Only the first operand can stay in the registers of the product before. Its rows keep their warps.
+            use = replace(use, warps=use.warps and (max(use.warps), min(use.warps)))
+            assign = replace(assign, value=op("mul", second, first), matrix=use)
+        elif _rows_are_summed_later(assign, summed_later):
+            # A later product takes this one's columns as its depth, so the factors' written order gives way.
             use = replace(use, warps=use.warps and (max(use.warps), min(use.warps)))
             assign = replace(assign, value=op("mul", second, first), matrix=use)
         roles = _roles(assign)
@@ -81,6 +85,26 @@ def _derived_from_products(body: Body) -> set[str]:
         if work.assign.matrix or work.reads() & derived:
             derived |= work.writes()
     return derived
+
+
+def _depths_of_products(body: Body) -> set[tuple[str, int]]:
+    """The dimensions of buffers that become a product's depth, directly or through elementwise work."""
+    found: set[tuple[str, int]] = set()
+    for work in reversed(works(body)):
+        assign, target = work.assign, work.assign.target
+        if assign.matrix:
+            names = {axis.name for axis in assign.reduced}
+        else:
+            names = {at.name or "" for rank, at in enumerate(target.subscripts) if (target.tensor, rank) in found}
+        for read in assign.value.reads():
+            found.update((read.tensor, rank) for rank, at in enumerate(read.subscripts) if at.name in names)
+    return found
+
+
+def _rows_are_summed_later(assign: Assign, depths: set[tuple[str, int]]) -> bool:
+    target, roles = assign.target, _roles(assign)
+    names = {at.name for rank, at in enumerate(target.subscripts) if (target.tensor, rank) in depths}
+    return roles is not None and roles["m"] in names and roles["n"] not in names
 
 
 def _sole_copies(block: Block, body: Body) -> dict[str, Assign]:

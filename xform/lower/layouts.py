@@ -42,7 +42,9 @@ def default_layout(block: Block, assign: Assign) -> Layout:
     width = min(4, _width(block, assign)) if outer else _width(block, assign)
     digits = {name: [Digit(width if name == axes[0].name else 1)] for name in left}
     left[axes[0].name] = -(-left[axes[0].name] // width)
-    names = [axis.name for axis in axes if not outer or axis not in assign.reduced]
+    # With results enough for every thread, only a sum along adjacent memory is shared among them.
+    plenty = points(axis for axis in axes if axis not in assign.reduced) >= block.threads * width
+    names = [a.name for a in axes if a not in assign.reduced or not (outer or (plenty and a != axes[0]))]
     place = 1
     while place < block.threads:
         rest = block.threads // place
