@@ -23,8 +23,11 @@ def follow(draft: Draft, statement: Statement, members: Mapping[str, Instance]) 
     loops = [tiling.name for level in levels for tiling in level.tilings]
     form, followed = _through_results(draft, statement, members, loops)
     for name in loops:
+        if name not in followed and (shared := _through_shared_reads(draft, form, members, name, followed)):
+            followed[name] = shared
+    for name in loops:
         if name not in followed:
-            followed[name] = _through_shared_reads(draft, form, members, name, followed)
+            followed[name] = _by_extent(form, members, name, followed)
     box, own = whole_box(form), []
     for level in levels:
         tilings = tuple(followed[tiling.name] for tiling in level.tilings)
@@ -199,7 +202,7 @@ def _flattened(subscripts: list[Index], shape: list[Index]) -> Index:
 
 def _through_shared_reads(
     draft: Draft, form: Form, members: Mapping[str, Instance], loop: str, followed: Mapping[str, Tiling]
-) -> Tiling:
+) -> Tiling | None:
     """Follow a loop along the axis that reads the same dimension of some tensor as the loop's own axis does."""
     for member in members.values():
         tilings = {tiling.name: tiling for level in member.levels for tiling in level.tilings}
@@ -211,6 +214,19 @@ def _through_shared_reads(
             fits = axis.name not in taken and axis.extent == member.form.every_axis[tiling.axis].extent
             if fits and shared & _dimensions(draft, form, axis.name, members):
                 return replace(tiling, axis=axis.name)
+    return None
+
+
+def _by_extent(form: Form, members: Mapping[str, Instance], loop: str, followed: Mapping[str, Tiling]) -> Tiling:
+    """Once some loop is followed, another may go with a free axis of the same extent: two products' columns."""
+    for member in members.values() if followed else ():
+        tilings = {tiling.name: tiling for level in member.levels for tiling in level.tilings}
+        if (tiling := tilings.get(loop)) is not None and tiling.axis not in member.form.summed:
+            taken = {followed[name].axis for name in followed if name in tilings and tilings[name].axis != tiling.axis}
+            extent = member.form.every_axis[tiling.axis].extent
+            fitting = [axis.name for axis in form.axes if axis.name not in taken and axis.extent == extent]
+            if fitting and member.form.reduced and form.reduced:
+                return replace(tiling, axis=tiling.axis if tiling.axis in fitting else fitting[0])
     raise XformError(
         f"no axis of {form.name} moves with {loop}, so every iteration would compute the same elements of it; "
         f"fuse it at a loop outside {loop}, or leave it in a launch of its own"
