@@ -11,14 +11,12 @@ from xform.ir.index import Index
 from xform.ir.precision import exact_halves
 from xform.ir.program import Statement
 from xform.steps.auto import table
-from xform.steps.auto.chains import chain_tilings, finish_chain, tile_chain
+from xform.steps.auto.chains import schedule_chain
 from xform.steps.auto.group import Declined, Group, reduces
 from xform.steps.auto.products import Product, main_product, merge, products_of, side_to_merge
 from xform.steps.auto.scheduler import Recipe, Scheduler
 from xform.steps.auto.writer import Writer
 from xform.steps.convert_to_online_attention import weighted
-
-_ATTEMPTS = 3  # as many as `chain_tilings` gives
 
 
 def weighted_sums(group: Group) -> list[Statement]:
@@ -36,37 +34,20 @@ def recipes(group: Group) -> Iterator[Recipe]:
     host = found[0].name
     if group.written_host and group.written_host.name != host:
         raise Declined(f"the script has given the launch to {group.written_host.name}")
-    for attempt in range(_ATTEMPTS):
-        for regroup, split in ((True, True), (True, False), (False, False)):
-            yield partial(_schedule, group, host, attempt, regroup, split)
+    for regroup, split in ((True, True), (True, False), (False, False)):
+        yield partial(_schedule, group, host, regroup, split)
 
 
-def _schedule(group: Group, host: str, attempt: int, regroup: bool, split: bool, writer: Writer) -> None:
+def _schedule(group: Group, host: str, regroup: bool, split: bool, writer: Writer) -> None:
     if not writer.statement(host).online:
         writer.do("convert-to-online-attention", host)
     _check(writer.now(group), writer.statement(host))
     if regroup:
         _fill_rows(writer, group, host)
     now, form = writer.now(group), writer.form(host)
-    main, peak = main_product(now, host), _peak(form)
-    rows = main.rows if main else ()
-    columns = tuple(axis.name for axis in form.axes if axis.name not in form.spans[peak.name])
-    rounded = _rounded(now, main)
-    features = [form.every_axis[axis].extent for axis in columns[-1:]]
-    for product in products_of(now):
-        if product.part.label != host:
-            features.append(form_of(product.statement).every_axis[product.summed[-1]].extent)
-    widest = max((now.length(extent, features=True) for extent in features), default=1)
-    on_matrix_unit = rounded is not None or any(product.dtype for product in products_of(now))
-    height = now.lengths(writer.statement(host))[rows[-1]] if rows else 1
-    tilings = list(chain_tilings(now, height, widest, on_matrix_unit))
-    tiling = tilings[min(attempt, len(tilings) - 1)]
-    if any(_is_per_score(now, host, read, rows) for read in now.inputs(form.reads())):
-        tiling = replace(tiling, step=max(tiling.step // 2, table.LAST_RESORT.step))
-    loop = tile_chain(writer, group, host, rows, columns, tiling, split)
-    if not writer.statement(host).decomposed:
-        writer.do("decompose", host)
-    finish_chain(writer, group, host, loop, tiling, rounded)
+    main = main_product(now, host)
+    columns = tuple(axis.name for axis in form.axes if axis.name not in form.spans[_peak(form).name])
+    schedule_chain(writer, group, host, main.rows if main else (), columns, split, _rounded(now, main))
 
 
 def _peak(form: Form) -> Part:
@@ -139,12 +120,6 @@ def _rounded(group: Group, main: Product | None) -> Product | None:
     others = [f for f in linear_factors(main.first) if not (isinstance(f, Read) and f.tensor == weights)]
     masks_only = all(len(exact_halves(factor, tensors)) > 1 for factor in others)
     return replace(main, dtype=main.dtype or next(iter(halves))) if len(halves) == 1 and masks_only else None
-
-
-def _is_per_score(group: Group, host: str, read: Read, rows: tuple[str, ...]) -> bool:
-    """A bias or a mask with an element for each score, which takes registers beside the scores."""
-    key = form_of(group.program.statements[host]).reduced[-1].name
-    return bool(rows) and {key, rows[-1]} <= read.variables()
 
 
 SCHEDULER = Scheduler("attention", recipes)

@@ -1,91 +1,35 @@
-"""A product whose first factor is computed, one step of its sum at a time, from other products."""
+"""A reduction whose terms are computed, one step at a time, from products: attention, and chained products."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
-from xform.ir.expr import Read
+from xform.ir.expr import FUNCTIONS, Op, Read
 from xform.ir.nest import For, walk
+from xform.ir.program import Statement
 from xform.steps.auto import table
 from xform.steps.auto.group import Group
-from xform.steps.auto.products import Product, mark, piece_length, products_of, tensorize, tile_sides
+from xform.steps.auto.products import Product, inputs_behind, mark, piece_length, products_of, tensorize, tile_sides
 from xform.steps.auto.table import Tiling
 from xform.steps.auto.tiles import trips
 from xform.steps.auto.writer import Writer
 
+Axes = tuple[str, ...]
 _INNER_STEP = 64
 
 
-def chain_tilings(group: Group, rows: int, features: int, on_matrix_unit: bool) -> Iterator[Tiling]:
-    """The table's choice for these sizes, then ones that need less shared memory."""
-    choices = table.MATRIX[group.target.name]
-    rows_of = choices.short_chains if rows <= choices.short_chains[0].rows else choices.chains
-    best = next((row for row in rows_of if features <= row.columns), choices.short_chains[-1])
-    if on_matrix_unit:
-        yield best
-        yield replace(choices.short_chains[0], step=32)
-    else:
-        yield table.SCALAR_CHAIN
-    yield table.LAST_RESORT if on_matrix_unit else replace(table.LAST_RESORT, rows=16)
-
-
-def tile_chain(
-    writer: Writer,
-    group: Group,
-    host: str,
-    rows: tuple[str, ...],
-    columns: tuple[str, ...],
-    tiling: Tiling,
-    split: bool,
-) -> str:
-    """Tile the host, and fuse its group. Returns the loop along its sum."""
-    now, form = writer.now(group), writer.form(host)
-    lengths = now.lengths(writer.statement(host))
-    sizes = {axis.name: 1 for axis in form.axes} | dict.fromkeys(rows[-1:], tiling.rows)
-    for axis in columns[-1:]:
-        sizes[axis] = tiling.columns
-        if now.length(form.every_axis[axis].extent, features=True) <= tiling.columns:
-            del sizes[axis]
-    key = form.reduced[-1].name
-    if split and (piece := piece_length(now, trips(lengths, sizes), lengths[key])) and not writer.statement(host).loops:
-        sizes[key] = piece
-    writer.spread(host, sizes)
-    loop = writer.serial(host, {axis.name: 1 for axis in form.reduced} | {key: tiling.step})
-    assert loop
-    producers = [producer.name for producer in now.producers(writer.statement(host))]
-    moving = now.counterparts(writer.statement(host), key).keys() | {
-        name for name in producers if now.producers(writer.statement(name)) or writer.form(name).parts
-    }
-    writer.fuse([name for name in producers if name in moving], loop, host)
-    writer.fuse(now.others(writer.statement(host)), None, host)
-    return loop
-
-
-def finish_chain(writer: Writer, group: Group, host: str, loop: str, tiling: Tiling, rounded: Product | None) -> None:
-    """Stage what its products read, and put them on the matrix unit."""
-    now, key = writer.now(group), writer.program.loop(loop).axis
-    keys = now.counterparts(writer.statement(host), key)
-    each_step: list[str] = []
-    once: list[str] = []
-    inner_loops = []
-    for product in products_of(now):
-        name, reads = product.statement.name, now.inputs(product.operands)
-        extents = [writer.form(name).every_axis[axis].extent for axis in product.summed]
-        deep = now.count(extents, features=True) > table.LONGEST_WHOLE_AXIS
-        if name != host and product.part.state and (deep or product.statement.loops):
-            inner = writer.serial(name, dict.fromkeys(product.summed, 1) | {product.summed[-1]: _INNER_STEP})
-            writer.stage((read.tensor for read in reads), inner, host)
-            inner_loops.append(str(inner))
-        elif product.part.state or not deep:
-            for read in reads:
-                (each_step if keys.get(name) in read.variables() else once).append(read.tensor)
-    if not each_step:
-        # With no rows there are no products, but copies that run ahead still hide the memory's latency.
-        for name, axis in keys.items():
-            each_step += [r.tensor for r in now.inputs(writer.form(name).reads()) if _is_matrix(writer, name, r, axis)]
-    writer.stage((name for name in once if name not in each_step), None, host)
-    writer.stage(each_step, loop, host)
-    main = next((product for product in products_of(now) if product.part.label == host), None)
-    tuned = main is not None and tile_sides(writer, now, main)[0] == tiling.rows
+def schedule_chain(
+    writer: Writer, group: Group, host: str, rows: Axes, columns: Axes, split: bool, rounded: Product | None = None
+) -> None:
+    """`rounded` is the host's product, if its first factor may be rounded to its `dtype`."""
+    now = writer.now(group)
+    tiling = _tiling(now, writer.statement(host), rows, columns, rounded, writer.economy)
+    loop = _tile(writer, now, host, rows, columns, tiling, split)
+    _fuse(writer, group, host, loop)
+    if writer.statement(host).online and not writer.statement(host).decomposed:
+        writer.do("decompose", host)
+    inner_loops = _stage(writer, writer.now(group), host, loop, "registers" if tiling.held else "shared")
+    now = writer.now(group)
+    found = products_of(now)
+    tuned = bool(found) and all(tiling.rows in tile_sides(writer, now, product) for product in found)
     tuned &= not any(statement.matrix for statement in group.statements)
     tensorize(writer, group, tiling.warps if tuned else None, rounded)
     for each in (*inner_loops, loop):
@@ -95,9 +39,99 @@ def finish_chain(writer: Writer, group: Group, host: str, loop: str, tiling: Til
     _longest_first(writer, host, loop)
 
 
-def _is_matrix(writer: Writer, name: str, read: Read, axis: str) -> bool:
-    subscripts = read.subscripts
-    return any(axis in at.names for at in subscripts[:-1]) and subscripts[-1].name in writer.form(name).every_axis
+def _tiling(group: Group, host: Statement, rows: Axes, columns: Axes, rounded: Product | None, economy: int) -> Tiling:
+    found, choices = products_of(group), table.MATRIX[group.target.name]
+    feeders = [product for product in found if product.part.label != host.name]
+    if rounded is None and not any(product.dtype for product in found):
+        return table.SCALAR_CHAINS[min(economy + bool(rows), len(table.SCALAR_CHAINS) - 1)]
+    if economy > 1:
+        return table.LAST_RESORT
+    depths = [depth for p in feeders if (depth := group.features(p.statement, p.summed)) <= table.LONGEST_WHOLE_AXIS]
+    widest = max(group.features(host, columns[-1:]), *depths, 0)
+    height, busy = group.lengths(host)[rows[-1]] if rows else 1, _is_busy(group, host, rows)
+    plain = not busy and not group.written_host and len(group.statements) <= 2
+    fitting = (
+        row
+        for row in (choices.chains if height > choices.short_chains[0].rows and not economy else choices.short_chains)
+        if widest <= row.columns and (row.rows & row.rows - 1 == 0 or (plain and -height % row.rows <= height / 8))
+    )
+    best = next(fitting, choices.short_chains[-1])
+    share = max(len(feeders), 2 if busy or economy else 1)
+    return replace(best, step=max(best.step // share // 16, 1) * 16)
+
+
+def _is_busy(group: Group, host: Statement, rows: Axes) -> bool:
+    """Whether each score needs registers beside its own: for a bias or a mask from memory, or a long function."""
+    per_score = {*rows[-1:], *group.reduced(host)[-1:]}
+    nodes = [node for s in group.statements for node in s.value.walk()]
+    reads = group.inputs(node for node in nodes if isinstance(node, Read))
+    slow = set(FUNCTIONS) - {"sqrt", "rsqrt", "abs", "floor", "round", "relu"}
+    in_loop = (host, *group.producers(host))
+    return any(len(per_score) > 1 and per_score <= read.variables() for read in reads) or any(
+        isinstance(node, Op) and node.name in slow for s in in_loop for node in s.value.walk()
+    )
+
+
+def _tile(writer: Writer, group: Group, host: str, rows: Axes, columns: Axes, tiling: Tiling, split: bool) -> str:
+    """Returns the loop along the sum."""
+    statement, form = writer.statement(host), writer.form(host)
+    lengths, (*outer, key) = group.lengths(statement), group.reduced(statement)
+    # Blocks that read the same keys are neighbours.
+    sizes = {axis.name: 1 for axis in form.axes if axis.name not in (*rows[-1:], *columns[-1:])}
+    sizes |= dict.fromkeys(rows[-1:], tiling.rows)
+    if group.features(statement, columns[-1:]) > tiling.columns:
+        sizes[columns[-1]] = tiling.columns
+    if split and not statement.loops and (piece := piece_length(group, tiling, trips(lengths, sizes), lengths[key])):
+        sizes[key] = piece
+    writer.spread(host, sizes)
+    return str(writer.serial(host, dict.fromkeys(outer, 1) | {key: tiling.step}))
+
+
+def _fuse(writer: Writer, group: Group, host: str, loop: str) -> None:
+    now, statement = writer.now(group), writer.statement(host)
+    moving = now.counterparts(statement, writer.program.loop(loop).axis).keys() - {host}
+    producers = now.producers(statement)
+    writer.fuse([s.name for s in producers if s.name in moving or now.producers(s) or now.reduced(s)], loop, host)
+    # Another reduction of the same scores, such as their logsumexp, runs in the same loop.
+    beside = [
+        s
+        for s in now.statements
+        if s is not statement and s not in producers and moving.intersection(s.inputs) and now.reduced(s)
+    ]
+    writer.make_online(beside)
+    writer.fuse((s.name for s in beside), loop, host)
+    writer.fuse(now.others(statement), None, host)
+
+
+def _stage(writer: Writer, group: Group, host: str, loop: str, space: str) -> list[str]:
+    """Returns the loops of products that are too deep to take whole."""
+    keys = group.counterparts(writer.statement(host), writer.program.loop(loop).axis)
+    each_step: list[str] = []
+    once: list[str] = []
+    inner_loops = []
+    for product in products_of(group):
+        name = product.statement.name
+        deep = group.features(product.statement, product.summed) > table.LONGEST_WHOLE_AXIS
+        if name != host and product.part.state and (deep or product.statement.loops):
+            inner = writer.serial(name, dict.fromkeys(product.summed, 1) | {product.summed[-1]: _INNER_STEP})
+            writer.stage((read.tensor for read in group.inputs(product.operands)), inner, host)
+            inner_loops.append(str(inner))
+        elif product.part.state or not deep:
+            moving = [read for read in product.operands if keys.get(name) in read.variables()]
+            each_step += inputs_behind(group, moving)
+            once += [read.tensor for read in group.inputs(product.operands) if read not in moving]
+    if not products_of(group):
+        # With no rows there is nothing to reuse, but copies that run ahead still hide the memory's latency.
+        for name, key in sorted(keys.items()):
+            reads = group.inputs(writer.form(name).reads())
+            each_step += [read.tensor for read in reads if _is_matrix(read, key)]
+    writer.stage((name for name in once if name not in each_step), None, host, space)
+    writer.stage(each_step, loop, host)
+    return inner_loops
+
+
+def _is_matrix(read: Read, key: str) -> bool:
+    return any(key in at.names for at in read.subscripts[:-1]) and read.subscripts[-1].name is not None
 
 
 def _longest_first(writer: Writer, host: str, loop: str) -> None:

@@ -5,14 +5,15 @@ from dataclasses import replace
 from functools import partial
 
 from xform.ir.expand import form_of
+from xform.ir.expr import Op
 from xform.ir.program import Statement
 from xform.steps.auto import table
-from xform.steps.auto.chains import chain_tilings, finish_chain, tile_chain
+from xform.steps.auto.chains import Axes, schedule_chain
 from xform.steps.auto.group import Declined, Group, reduces
 from xform.steps.auto.products import (
     Product,
     in_memory_order,
-    main_product,
+    inputs_behind,
     mark,
     merge,
     piece_length,
@@ -27,84 +28,92 @@ from xform.steps.auto.tiles import trips
 from xform.steps.auto.writer import Writer
 
 _MOST_SIDE_BY_SIDE = 4
-_MERGE_COST = 256  # writing and merging partial results, in terms of the sum
+_MERGE_COST = 256  # of writing and merging partial results, in terms of the sum
+_NARROW = 0.75  # of its rate, for a row whose instructions became narrow to make room for more accumulators
+_HEAVY = ("exp", "exp2", "log", "tanh", "erf", "sin", "cos", "sigmoid", "gelu", "gelu_tanh")
 
 
 def recipes(group: Group) -> Iterator[Recipe]:
     found = products_of(group)
+    if not found:
+        raise Declined("no sum pairs rows with columns")
     mains = [product for product in found if product.part.state]
-    if not mains:
-        raise Declined("no statement is a sum that pairs rows with columns")
     if chained := [product for product in mains if _feeders(group, product)]:
-        yield from _chain_recipes(group, chained[-1], found)
+        rows, columns = _chain_axes(group, chained[-1])
+        yield from (partial(_chain, group, chained[-1].statement.name, rows, columns, split) for split in (True, False))
+        return
+    for product in found:
+        if slow := next((s for s in group.producers(product.statement) if reduces(s)), None):
+            raise Declined(f"{slow.name} would be reduced again for each tile of {product.statement.name}")
+    if not mains:
+        yield _nested(group, found[0])
         return
     if len(mains) > _MOST_SIDE_BY_SIDE:
         raise Declined(f"the accumulators of {len(mains)} products do not fit in registers")
-    for product in mains:
-        if slow := next((s for s in group.producers(product.statement) if reduces(s)), None):
-            raise Declined(f"{slow.name} would be reduced again for each tile of {product.statement.name}")
-    first = mains[0].statement
-    host = group.written_host or first
+    host = group.written_host or mains[0].statement
     if any(product.statement is host for product in mains):
-        for small in (False, True):
-            yield partial(_side_by_side, group, host.name, small, regroup=True, split=len(group.statements) == 1)
-            yield partial(_side_by_side, group, host.name, small, regroup=False, split=False)
-            yield partial(_side_by_side, group, host.name, small, regroup=False, split=False, whole_rows=True)
-    if (sink := group.written_host or group.kept[-1]) is not first and not form_of(sink).reduced:
-        yield from (partial(_under_reader, group, sink.name, small) for small in (False, True))
+        yield partial(_side_by_side, group, host.name, regroup=True, split=len(group.statements) == 1)
+        yield partial(_side_by_side, group, host.name)
+        if group.features(host, [form_of(host).axes[-1].name]) <= table.LONGEST_WHOLE_AXIS:
+            yield partial(_side_by_side, group, host.name, whole_rows=True)
+    reader = group.written_host or group.kept[-1]
+    reads_all = all(product.statement in group.producers(reader) for product in mains)
+    if reads_all and (group.written_host or not reduces(reader)):
+        yield partial(_under_reader, group, reader.name)
 
 
 def _feeders(group: Group, product: Product) -> list[Product]:
     """The products that its factors are computed from."""
-    form = form_of(product.statement)
-    parts = form.needed(product.first, product.second)
+    parts = form_of(product.statement).needed(product.first, product.second)
     nested = [other for other in products_of(group, [product.statement]) if other.part.name in parts]
-    read = {r.tensor for value in (product.first, product.second) for r in value.reads()}
+    read = {read.tensor for factor in (product.first, product.second) for read in factor.reads()}
     direct = [statement for statement in group.statements if statement.name in read]
-    return nested + products_of(group, [*direct, *(s for each in direct for s in group.producers(each))])
+    behind = dict.fromkeys([*direct, *(producer for each in direct for producer in group.producers(each))])
+    return nested + products_of(group, list(behind))
 
 
-def _chain_recipes(group: Group, last: Product, found: list[Product]) -> Iterator[Recipe]:
+def _chain_axes(group: Group, last: Product) -> tuple[Axes, Axes]:
+    """The axes of its computed factor and of the other one, unless the chain is better cut."""
     host, feeders = last.statement, _feeders(group, last)
     if group.written_host not in (None, host):
         raise Declined(f"the script has not given the launch to {host.name}, the last product")
-    if len(feeders) + 1 < len(found) or any(_feeders(group, feeder) for feeder in feeders):
+    if len(feeders) + 1 < len(products_of(group)) or any(_feeders(group, feeder) for feeder in feeders):
         raise Declined(f"only one product can feed another in a launch, and {host.name} has more around it")
     if slow := next((s for s in group.producers(host) if reduces(s) and not products_of(group, [s])), None):
         raise Declined(f"{slow.name} would be reduced again for each tile of {host.name}")
-    form = form_of(host)
-    computed = group.names | form.by_name.keys()
+    computed = {s.name for s in group.producers(host) if products_of(group, [s, *group.producers(s)])}
+    computed |= form_of(host).by_name.keys()
     in_first, in_second = (any(r.tensor in computed for r in factor.reads()) for factor in (last.first, last.second))
     rows, columns = (last.rows, last.columns) if in_first else (last.columns, last.rows)
-    features = group.count((form.every_axis[axis].extent for axis in columns), features=True)
-    if (in_first and in_second) or (features > table.LONGEST_WHOLE_AXIS and not group.written_host):
+    can_be_cut = not group.written_host and any(feeder.statement is not host for feeder in feeders)
+    if can_be_cut and ((in_first and in_second) or group.features(host, columns) > table.LONGEST_WHOLE_AXIS):
         raise Declined(f"{feeders[0].part.label} would be computed again for each tile of {host.name}'s columns")
-    if len(group.statements) > 1 and last.dtype is None and all(feeder.dtype for feeder in feeders):
-        raise Declined(f"{host.name} cannot use the matrix unit, and would hold back {feeders[0].part.label}")
-    depth = max(group.length(form_of(f.statement).every_axis[f.summed[-1]].extent, features=True) for f in feeders)
-    widest = max(features, depth if depth <= table.LONGEST_WHOLE_AXIS else 0)
-    on_matrix_unit = any(product.dtype for product in found)
-    for tiling in chain_tilings(group, group.lengths(host)[rows[-1]], widest, on_matrix_unit):
-        narrow = replace(tiling, step=max(tiling.step // len(feeders) // 16, 1) * 16)
-        for split in (True, False):
-            yield partial(_chain, group, host.name, rows, columns, narrow, split)
+    return rows, columns
 
 
-def _chain(
-    group: Group,
-    host: str,
-    rows: tuple[str, ...],
-    columns: tuple[str, ...],
-    tiling: Tiling,
-    split: bool,
-    writer: Writer,
-) -> None:
-    loop = tile_chain(writer, group, host, rows, columns, tiling, split)
-    finish_chain(writer, group, host, loop, tiling, None)
+def _nested(group: Group, product: Product) -> Recipe:
+    """A product inside another reduction, as in the largest score of each row."""
+    form, name = form_of(product.statement), product.statement.name
+    free = {axis.name for axis in form.axes}
+    rows = next((side for side in (product.rows, product.columns) if free.issuperset(side)), None)
+    if rows is None or not form.reduced or product.part.name not in form.running:
+        return partial(_in_place, group, name)
+    return partial(_chain, group, name, rows, (), False)
+
+
+def _in_place(group: Group, host: str, writer: Writer) -> None:
+    """A product whose axes no step can reach keeps the default tiles."""
+    writer.fuse(group.others(writer.statement(host)), None, host)
+    tensorize(writer, group, None)
+
+
+def _chain(group: Group, host: str, rows: Axes, columns: Axes, split: bool, writer: Writer) -> None:
+    writer.make_online([writer.statement(host)])
+    schedule_chain(writer, group, host, rows, columns, split)
 
 
 def _side_by_side(
-    group: Group, host: str, small: bool, writer: Writer, regroup: bool, split: bool, whole_rows: bool = False
+    group: Group, host: str, writer: Writer, regroup: bool = False, split: bool = False, whole_rows: bool = False
 ) -> None:
     """One loop along the sum feeds every product, and what reads them follows the first one's tiles."""
     main = _first_product(writer, group, host)
@@ -114,56 +123,50 @@ def _side_by_side(
         merge(writer, group, host, side_to_merge(main.columns, lengths), "columns")
         merge(writer, group, host, in_memory_order(main), "terms")
         main = _first_product(writer, group, host)
-    now = writer.now(group)
-    lengths, key = now.lengths(main.statement), in_memory_order(main)[-1]
-    tiling, piece = _tiling(now, main, small, split and not main.statement.loops)
+    now, (*outer, key) = writer.now(group), in_memory_order(main)
+    tiling, piece = _tiling(now, main, writer.economy, split and not main.statement.loops)
     sizes = _block_sizes(main, tiling)
     if whole_rows:
-        last = form_of(main.statement).axes[-1]
-        if now.length(last.extent, features=True) > table.LONGEST_WHOLE_AXIS:
-            raise Declined(f"what reads {host} needs more of it than one tile, and whole rows are too long for one")
-        tiling = replace(_candidates(now, main)[-1], warps=None)
-        sizes = {axis: size for axis, size in _block_sizes(main, tiling).items() if axis != last.name}
+        tiling = replace(_candidates(now, main, writer.economy)[-1], warps=None)
+        sizes = _block_sizes(main, tiling)
+        del sizes[form_of(main.statement).axes[-1].name]
     writer.spread(host, ({key: piece} if piece else {}) | sizes)
-    step = (
-        tiling.step
-        if lengths[key] > table.LONGEST_WHOLE_AXIS or main.dtype or lengths[key] % tiling.step == 0
-        else _even_step(lengths[key], tiling.step)
-    )
-    loop = writer.serial(host, dict.fromkeys(in_memory_order(main), 1) | {key: step})
-    assert loop
-    beside = [p.statement for p in products_of(now) if p.part.state and p.statement.name != host]
-    writer.fuse(dict.fromkeys(statement.name for statement in beside), loop, host)
-    feeding = (s.name for product in (main.statement, *beside) for s in now.producers(product))
-    writer.fuse(dict.fromkeys(feeding), loop, host)
+    step = tiling.step if main.dtype else _even_step(now.lengths(main.statement)[key], tiling.step)
+    loop = str(writer.serial(host, dict.fromkeys(outer, 1) | {key: step}))
+    mains = [product for product in products_of(now) if product.part.state]
+    writer.fuse(dict.fromkeys(p.statement.name for p in mains if p.statement.name != host), loop, host)
+    writer.fuse(dict.fromkeys(s.name for p in mains for s in now.producers(p.statement)), loop, host)
+    if not whole_rows:
+        writer.make_online(s for s in now.statements if now.reduced(s) and not s.places and s.name != host)
     writer.fuse(now.others(main.statement), None, host)
-    operands = [read for product in products_of(now) if product.part.state for read in product.operands]
-    writer.stage((read.tensor for read in now.inputs(operands)), loop, host)
+    writer.stage(inputs_behind(now, [read for product in mains for read in product.operands]), loop, host)
     _finish(writer, group, host, [loop], tiling)
 
 
-def _under_reader(group: Group, host: str, small: bool, writer: Writer) -> None:
+def _under_reader(group: Group, host: str, writer: Writer) -> None:
     """The reader has the tiles, and each product runs its own sum inside them."""
     found = [product for product in products_of(group) if product.part.state]
-    tiling, _ = _tiling(group, found[0], small, False)
-    theirs, sink = _block_sizes(found[0], tiling), writer.statement(host)
+    tiling, _ = _tiling(group, found[0], writer.economy, False)
+    theirs, reader = _block_sizes(found[0], tiling), writer.statement(host)
     sizes = {}
-    for axis in form_of(sink).axes:
-        others = group.counterparts(sink, axis.name)
-        if any(product.statement.name not in others for product in found) and not group.written_host:
+    for axis in form_of(reader).axes:
+        if group.grain(reader, axis.name) is not None:
+            sizes[axis.name] = theirs.get(group.counterparts(reader, axis.name).get(found[0].statement.name, ""), 1)
+        elif not group.written_host:
             raise Declined(f"tiles of {host} along {axis.name} would repeat a product")
-        sizes[axis.name] = theirs.get(others.get(found[0].statement.name, ""), 1)
     writer.spread(host, sizes)
-    writer.fuse(group.others(sink), None, host)
-    loops = []
     for product in found:
-        order = in_memory_order(product)
-        loops.append(str(writer.serial(product.statement.name, dict.fromkeys(order, 1) | {order[-1]: tiling.step})))
-        if loose := [read.tensor for read in group.inputs(product.operands)]:
-            staged = {stage.tensor for stage in writer.program.stages if stage.loop == loops[-1]}
-            if wanted := [name for name in dict.fromkeys(loose) if name not in staged]:
-                writer.do("stage", *wanted, at=loops[-1])
-    _finish(writer, group, host, list(dict.fromkeys(loops)), tiling)
+        name = product.statement.name
+        writer.fuse([name], None, host)
+        *outer, key = in_memory_order(product)
+        writer.serial(name, dict.fromkeys(outer, 1) | {key: tiling.step})
+    writer.fuse(group.others(reader), None, host)
+    loops = {writer.statement(product.statement.name).loops[-1].name: product for product in found}
+    for loop, product in loops.items():
+        staged = {stage.tensor for stage in writer.program.stages if stage.loop == loop}
+        if wanted := {read.tensor: None for read in group.inputs(product.operands) if read.tensor not in staged}:
+            writer.do("stage", *wanted, at=loop)
+    _finish(writer, group, host, list(loops), tiling)
 
 
 def _finish(writer: Writer, group: Group, host: str, loops: list[str], tiling: Tiling) -> None:
@@ -179,13 +182,13 @@ def _finish(writer: Writer, group: Group, host: str, loops: list[str], tiling: T
 
 
 def _first_product(writer: Writer, group: Group, host: str) -> Product:
-    now = writer.now(group)
-    return main_product(now, host) or next(p for p in products_of(now, [writer.statement(host)]) if p.part.state)
+    found = [product for product in products_of(writer.now(group), [writer.statement(host)]) if product.part.state]
+    return min(found, key=lambda product: product.part.label != host)
 
 
 def _even_step(length: int, step: int) -> int:
-    """Without the matrix unit a step can be any length, so a short sum is cut with no remainder."""
-    return min(range(step, 3 * step), key=lambda size: -length % size) if length > 3 * step else length
+    """Without the matrix unit a step can be any length, so a short sum is taken whole."""
+    return length if length <= 3 * step else step
 
 
 def _block_sizes(product: Product, tiling: Tiling) -> dict[str, int]:
@@ -194,32 +197,35 @@ def _block_sizes(product: Product, tiling: Tiling) -> dict[str, int]:
     return {axis.name: 1 for axis in form_of(product.statement).axes if axis.name not in sides} | sides
 
 
-def _candidates(group: Group, product: Product) -> list[Tiling]:
+def _candidates(group: Group, product: Product, economy: int) -> list[Tiling]:
     rows = table.MATRIX[group.target.name].products if product.dtype else table.SCALAR_PRODUCTS
-    accumulators = sum(product.part.state for product in products_of(group))
-    if product.part.value.dtype != "f32":
-        rows = rows[1:]
-    share = 1 << (accumulators - 1).bit_length()
-    return [replace(row, columns=max(row.columns // share, 32)) for row in rows]
+    if economy > 1:
+        return [table.LAST_RESORT]
+    if economy or product.part.value.dtype != "f32":
+        rows = tuple(replace(row, depth=2) for row in rows if row.rows * row.columns <= 64 * 128)
+    share = 1 << (sum(other.part.state for other in products_of(group)) - 1).bit_length()
+    narrowed = (replace(row, columns=max(row.columns // share, 32)) for row in rows)
+    return [replace(row, rate=row.rate * _NARROW) if share > 1 and row.columns < 128 else row for row in narrowed]
 
 
-def _tiling(group: Group, product: Product, small: bool, split: bool) -> tuple[Tiling, int | None]:
+def _tiling(group: Group, product: Product, economy: int, split: bool) -> tuple[Tiling, int | None]:
     """The row of the table whose last block would finish first, and the length of a piece if the sum is split."""
-    if small:
-        return table.LAST_RESORT, None
-    lengths = group.lengths(product.statement)
+    lengths, processors = group.lengths(product.statement), group.target.processors
     terms = lengths[in_memory_order(product)[-1]]
+    heavy = any(isinstance(node, Op) and node.name in _HEAVY for s in group.statements for node in s.value.walk())
+    epilogue = 4 if heavy or any(reduces(s) and not products_of(group, [s]) for s in group.statements) else 1
 
     def choice(tiling: Tiling) -> tuple[float, Tiling, int | None]:
         blocks = trips(lengths, _block_sizes(product, tiling))
-        piece = piece_length(group, blocks, terms) if split and 2 * blocks <= group.target.processors else None
-        waves = -(-blocks * (-(-terms // piece) if piece else 1) // group.target.processors)
-        work = tiling.rows * tiling.columns * (piece + _MERGE_COST if piece else terms)
-        return waves * work / tiling.rate, tiling, piece
+        piece = piece_length(group, tiling, blocks, terms) if split and 2 * blocks <= processors else None
+        blocks *= -(-terms // piece) if piece else 1
+        length = (piece + _MERGE_COST if piece else terms) + epilogue * tiling.finish
+        rate = tiling.rate / (2 if tiling.teams and blocks < 2 * processors else 1)
+        return -(-blocks // processors) * tiling.rows * tiling.columns * length / rate, tiling, piece
 
-    written = _written_sides(product.statement, product)
-    matching = [row for row in _candidates(group, product) if written == (row.rows, row.columns)]
-    return min(map(choice, matching or _candidates(group, product)), key=lambda option: option[0])[1:]
+    rows = _candidates(group, product, economy)
+    matching = [row for row in rows if _written_sides(product.statement, product) == (row.rows, row.columns)]
+    return min(map(choice, matching or rows), key=lambda option: option[0])[1:]
 
 
 def _written_sides(statement: Statement, product: Product) -> tuple[int | None, ...]:

@@ -85,6 +85,14 @@ class Group:
     def lengths(self, statement: Statement) -> dict[str, int]:
         return {name: self.length(axis.extent) for name, axis in form_of(statement).every_axis.items()}
 
+    def features(self, statement: Statement, axes: Iterable[str]) -> int:
+        """The points of axes that a tile would rather take whole."""
+        return self.count((form_of(statement).every_axis[name].extent for name in axes), features=True)
+
+    @staticmethod
+    def reduced(statement: Statement) -> list[str]:
+        return [axis.name for axis in form_of(statement).reduced]
+
     def elements(self, tensor: str) -> int:
         return self.count(self.program.source.tensors[tensor].shape)
 

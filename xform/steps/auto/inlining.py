@@ -1,6 +1,7 @@
 """Inlines the elementwise and shape statements at which a graph would never be cut."""
 
-from xform.ir.expr import Read
+from xform.ir.dtypes import HALVES
+from xform.ir.expr import Cast, Read
 from xform.ir.program import Program, Statement
 from xform.steps.auto import table
 from xform.steps.auto.group import Group, reduces
@@ -25,6 +26,8 @@ def inline_cheap_statements(writer: Writer) -> list[str]:
         copies = max(sum(read.tensor == name for read in user.value.reads()) for user in users)
         # Between reductions, a value with several readers or a product's operand is where a cut costs least.
         landmark = name in computed and (len(users) > 1 or users[0].name in multiplying)
+        rounds = isinstance(statement.value, Cast) and statement.value.to in HALVES
+        landmark |= rounds and any(user.name in multiplying for user in users)
         if size * copies <= table.INLINED_OPERATIONS and (not landmark or _is_view(program, statement)):
             sizes[name] = size
     if sizes and not writer.attempt("fuse", *sizes):

@@ -10,7 +10,7 @@ from xform.ir.regions import reads_data
 from xform.steps.auto import table
 from xform.steps.auto.group import Declined, Group, reduces
 from xform.steps.auto.scheduler import Recipe, Scheduler
-from xform.steps.auto.tiles import cut, reads_of, streaming_tile, trips, widest_item
+from xform.steps.auto.tiles import reads_of, streaming_tile, trips, widest_item
 from xform.steps.auto.writer import Writer
 
 
@@ -46,7 +46,12 @@ def tile_elementwise(group: Group, host: str, whole: Sequence[str], writer: Writ
     sizes = streaming_tile(group, reads, order, lengths, widest_item(group, reads, group.kept), whole)
     if math.prod(sizes.values()) > table.LONGEST_SERIAL_WORK and trips(lengths, sizes) < group.target.processors:
         raise Declined("the results share too few axes to keep the processors busy")
-    writer.spread(host, cut(statement, sizes, lengths, whole))
+    free = [axis for axis in reversed(order) if axis not in whole]
+    # An innermost axis that one tile covers needs no loop, unless a stencil's overlapping reads must be bounded.
+    shifted = any(read.subscripts and read.subscripts[-1].constant for read in reads)
+    if len(free) > 1 and free[-1] == order[0] and sizes[order[0]] == lengths[order[0]] and not shifted:
+        free.pop()
+    writer.spread(host, {axis: sizes[axis] for axis in free})
     writer.fuse(group.others(statement), None, host)
 
 

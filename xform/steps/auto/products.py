@@ -109,17 +109,22 @@ def merge(writer: Writer, group: Group, host: str, axes: Sequence[str], stem: st
         writer.do("merge-axes", *names, axes=theirs, into=into)
 
 
-def piece_length(group: Group, blocks: int, length: int) -> int | None:
+def piece_length(group: Group, tiling: Tiling, blocks: int, length: int) -> int | None:
     """How long a block's share of a sum should be, if too few blocks would otherwise have work."""
-    pieces = table.BLOCKS_A_PROCESSOR * group.target.processors // blocks
-    piece = max(power_above(-(-length // max(pieces, 1))), table.SHORTEST_PIECE)
-    return (
-        piece
-        if group.history.sizes
-        and piece * table.FEWEST_PIECES <= power_above(length)
-        and length >= table.SHORTEST_PIECE * table.FEWEST_PIECES
-        else None
-    )
+    pieces = tiling.resident * group.target.processors // blocks
+    if group.history.sizes is None or pieces < 2 or length < table.SHORTEST_SPLIT:
+        return None
+    return max(power_above(-(-length // pieces)), table.SHORTEST_PIECE)
+
+
+def inputs_behind(group: Group, reads: Sequence[Read]) -> list[str]:
+    """The global tensors that these reads are of, or that elementwise statements compute them from."""
+    names = [read.tensor for read in group.inputs(reads)]
+    for statement in group.statements:
+        if any(read.tensor == statement.name for read in reads) and not products_of(group, [statement]):
+            inner = [read for read in _outer_reads(statement.value) if len(read.subscripts) > 1]
+            names += inputs_behind(group, inner) if not products_of(group, group.producers(statement)) else []
+    return names
 
 
 def tile_sides(writer: Writer, group: Group, product: Product) -> tuple[int, int]:
@@ -156,6 +161,8 @@ def tensorize(writer: Writer, group: Group, warps: tuple[int, int] | None, round
 def mark(writer: Writer, host: str, loop: str, tiling: Tiling) -> None:
     """The steps that only make a tuned loop faster."""
     marks = writer.program.loop(loop).marks
+    if tiling.unroll and marks.unroll is None:
+        writer.attempt("unroll", loop, by=tiling.unroll)
     if tiling.modulo and not marks.modulo:
         writer.attempt("modulo-schedule", loop)
     if tiling.roles:
@@ -166,8 +173,13 @@ def mark(writer: Writer, host: str, loop: str, tiling: Tiling) -> None:
         writer.attempt("order-blocks", host, group=tiling.group)
     grid = [loop for loop in writer.statement(host).loops if loop.blocks]
     if tiling.cluster > 1 and len(grid) > 1 and all(loop.marks.cluster == 1 for loop in grid):
-        writer.attempt("cluster", grid[-2].name, size=tiling.cluster)
+        # An odd row of tiles is paired with blocks that do nothing useful.
+        extent = next(each.extent for each in writer.launch(host).grid if each.name == grid[-2].name)
+        if (rows := Group(writer.history, frozenset()).length(extent)) % tiling.cluster == 0 or rows > 16:
+            writer.attempt("cluster", grid[-2].name, size=tiling.cluster)
     if tiling.persistent:
         writer.attempt("persist", host)
+    if tiling.teams and grid:
+        writer.attempt("ping-pong", grid[-1].name)
     if tiling.ordered and not marks.order:
         writer.attempt("insert-sched-barrier", loop)

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 
-from xform.ir.expand import STREAMABLE, form_of, outermost
+from xform.ir.expand import form_of
 from xform.ir.program import Statement
 from xform.steps.auto import table
 from xform.steps.auto.group import Declined, Group, reduces
@@ -37,9 +37,7 @@ def recipes(group: Group) -> Iterator[Recipe]:
 
 
 def _one_pass(group: Group, host: str, writer: Writer) -> None:
-    for statement in group.statements:
-        if not statement.online and any(node.name in STREAMABLE for node in outermost(statement.value)):
-            writer.attempt("convert-to-online", statement.name)
+    writer.make_online(group.statements)
     now, statement, form = writer.now(group), writer.statement(host), writer.form(host)
     lengths, reads = now.lengths(statement), reads_of(now, statement)
     reduced = [axis.name for axis in form.reduced]
@@ -54,6 +52,10 @@ def _one_pass(group: Group, host: str, writer: Writer) -> None:
         weights = [read for read in reads if read.variables() & set(reduced)]
         if any(axis.name not in read.variables() for read in weights for axis in form.axes[-1:]):
             start = filled([form.axes[-1].name], lengths, math.prod(start.values()) * 4, start)
+        if _crosses(now, statement) and form.axes:
+            # Another reduction runs along this one's results, and takes an atomic for each tile of them.
+            last = form.axes[-1].name
+            start[last] = max(start[last], min(power_above(lengths[last]), table.TRANSPOSE_SIDE))
         inner = sorted(order, key=lambda axis: axis not in reduced)
         sizes = filled(inner, lengths, table.TILE_BYTES // item, start)
     blocks = {axis.name: sizes[axis.name] for axis in form.axes}
@@ -74,12 +76,19 @@ def _one_pass(group: Group, host: str, writer: Writer) -> None:
         writer.stage(repeated, loop, host, "registers")
 
 
+def _crosses(group: Group, host: Statement) -> bool:
+    """Whether a reduction of the same input keeps an axis that the host reduces."""
+    summed = {axis.extent for axis in form_of(host).reduced}
+    beside = (s for s in group.statements if s is not host and group.reduced(s) and {*s.inputs} & {*host.inputs})
+    return any({axis.extent for axis in form_of(s).reduced} != summed for s in beside)
+
+
 def _pieces(group: Group, host: Statement, blocks: dict[str, int], steps: dict[str, int]) -> dict[str, int]:
     """Tiles of the sum to put on blocks, outermost first, where its results alone would leave processors idle."""
     lengths = group.lengths(host)
-    wanted = 2 * table.BLOCKS_A_PROCESSOR * group.target.processors // trips(lengths, blocks)
+    wanted = table.RESIDENT_BLOCKS * group.target.processors // trips(lengths, blocks)
     work = math.prod(blocks.values()) * math.prod(lengths[axis] for axis in steps)
-    if host.loops or not group.history.sizes or work <= table.LONGEST_SERIAL_WORK or wanted < table.FEWEST_PIECES:
+    if host.loops or not group.history.sizes or work <= table.LONGEST_SERIAL_WORK or wanted < table.RESIDENT_BLOCKS:
         return {}
     pieces = {}
     for axis, step in steps.items():

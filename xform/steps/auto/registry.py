@@ -5,15 +5,18 @@ from dataclasses import dataclass, replace
 from xform.errors import Position, XformError
 from xform.ir.resolve import resolve
 from xform.lower.driver import lower
-from xform.steps.auto import attention, contraction, normalisation, pointwise, reduction, resize, transpose
+from xform.lower.specialise import private_buffers
+from xform.lower.storage import SharedMemoryOverflow
+from xform.steps.auto import attention, contraction, normalisation, pointwise, reduction, resize, table, transpose
 from xform.steps.auto.group import Declined, Group
-from xform.steps.auto.scheduler import Scheduler
+from xform.steps.auto.scheduler import Recipe, Scheduler
 from xform.steps.auto.writer import Writer
 from xform.steps.interpreter import History
 
 SCHEDULERS: tuple[Scheduler, ...] = tuple(
     module.SCHEDULER for module in (attention, contraction, normalisation, reduction, resize, transpose, pointwise)
 )
+_STRICTEST_ECONOMY = 2
 
 
 @dataclass(frozen=True)
@@ -29,18 +32,28 @@ def offer(group: Group, position: Position | None, lowered: bool) -> Verdict:
     for scheduler in SCHEDULERS:
         try:
             for recipe in scheduler.recipes(group):
-                writer = Writer(group.history, position)
                 try:
-                    recipe(writer)
-                    _check(group, writer.history, lowered)
+                    history = _followed(recipe, group, position, lowered)
                 except XformError as error:
                     rejections.setdefault(scheduler.name, error.message.splitlines()[0].partition("; ")[0])
                     continue
                 rejections.pop(scheduler.name, None)
-                return Verdict(scheduler.name, writer.history, rejections)
+                return Verdict(scheduler.name, history, rejections)
         except Declined as reason:
             rejections[scheduler.name] = reason.message
     return Verdict(None, group.history, rejections)
+
+
+def _followed(recipe: Recipe, group: Group, position: Position | None, lowered: bool, economy: int = 0) -> History:
+    writer = Writer(group.history, position, economy)
+    try:
+        recipe(writer)
+        _check(group, writer.history, lowered)
+    except SharedMemoryOverflow:
+        if economy == _STRICTEST_ECONOMY:
+            raise
+        return _followed(recipe, group, position, lowered, economy + 1)
+    return writer.history
 
 
 def _check(group: Group, history: History, lowered: bool) -> None:
@@ -51,5 +64,9 @@ def _check(group: Group, history: History, lowered: bool) -> None:
     names = [launch.name for launch in launches if ":" not in launch.name and launch.name not in written]
     if len(names) > 1:
         raise Declined(f"{names[0]} and {names[1]} would still be computed by different launches")
+    if len(group.statements) > 1 and not group.written_host:
+        for buffer in (buffer for launch in launches for buffer in private_buffers(launch)):
+            if group.count(buffer.shape, features=True) > table.LARGEST_PRIVATE_TILE:
+                raise Declined(f"a block would have to hold too much of {buffer.name.partition(':')[0]}")
     if lowered and history.sizes is not None:
         lower(replace(nest, launches=launches), history.target, history.sizes)

@@ -39,18 +39,27 @@ def _schedule(group: Group, host: str, writer: Writer) -> None:
     places: dict[str, set[Read]] = {}
     for read in group.inputs(read for each in group.statements for read in each.value.reads()):
         places.setdefault(read.tensor, set()).add(read)
-    repeated = [name for name, reads in places.items() if len(reads) > 1 and all(len(r.reads()) == 1 for r in reads)]
+    boxes = [name for name, reads in places.items() if all(r.subscripts and len(r.reads()) == 1 for r in reads)]
+    repeated = [name for name in boxes if len(places[name]) > 1]
     # A block that has whole rows reads both halves of a rotation, and so loads each once.
-    last = form_of(statement).axes[-1:] if repeated else ()
-    whole = [axis.name for axis in last if group.length(axis.extent, features=True) <= _LONGEST_WHOLE_ROW]
-    tile_elementwise(group, host, whole, writer)
-    for name in writer.unstaged(repeated, host) if form_of(statement).axes else ():
-        before, loaded = writer.history, _loaded_bytes(writer, group, host, name)
-        if writer.attempt("stage", name, at=writer.site(host)):
-            buffers = list(private_buffers(writer.launch(host)))
-            copy = writer.shared_bytes(buffer for buffer in buffers if buffer.name.startswith(f"{name}:"))
-            if copy > _SAVING * loaded or writer.shared_bytes(buffers) > 3 * table.TILE_BYTES:
-                writer.history = before
+    columns = [{read.subscripts[-1] - read.subscripts[-1].constant for read in places[name]} for name in repeated]
+    last = [axis.name for axis in form_of(statement).axes[-1:]]
+    rotates = any(len(each) > 1 for each in columns) and group.features(statement, last) <= _LONGEST_WHOLE_ROW
+    tile_elementwise(group, host, last if rotates else (), writer)
+    if not last or writer.economy:
+        return
+    copied = [name for name in writer.unstaged(repeated, host) if _copy_saves(writer, group, host, name)]
+    # While the block waits for one copy, others are free, and they spare each thread its own load of a broadcast.
+    smaller = [name for name in boxes if copied and 4 * group.elements(name) <= group.elements(copied[0])]
+    writer.stage([*copied, *smaller], None, host)
+
+
+def _copy_saves(writer: Writer, group: Group, host: str, tensor: str) -> bool:
+    trial = Writer(writer.history, writer.position)
+    if not trial.attempt("stage", tensor, at=trial.site(host)):
+        return False
+    copy = trial.shared_bytes(b for b in private_buffers(trial.launch(host)) if b.name.startswith(f"{tensor}:"))
+    return copy <= min(_SAVING * _loaded_bytes(writer, group, host, tensor), 3 * table.TILE_BYTES)
 
 
 def _loaded_bytes(writer: Writer, group: Group, host: str, tensor: str) -> int:

@@ -7,7 +7,7 @@ from xform.ir.expand import form_of
 from xform.ir.program import Program
 from xform.steps.auto.attention import weighted_sums
 from xform.steps.auto.group import Group
-from xform.steps.auto.products import main_product
+from xform.steps.auto.products import main_product, products_of
 from xform.steps.interpreter import History
 
 Names = frozenset[str]
@@ -59,7 +59,9 @@ def _attention_cores(group: Group) -> Iterator[Names]:
 def _links(group: Group) -> Iterator[Names]:
     """Producers with their readers, the most bytes saved first; then the readers of one tensor."""
     users = group.program.users
-    by_bytes = sorted(users, key=lambda name: -group.elements(name) * group.item_bytes(name))
+    # An operand that is computed inside a product's loop is computed again for every tile, so it goes there last.
+    operands = {read.tensor for product in products_of(group) for read in product.operands}
+    by_bytes = sorted(users, key=lambda name: (name in operands, -group.elements(name) * group.item_bytes(name)))
     for name in by_bytes:
         if name in group.names:
             yield frozenset([name, *(user.name for user in users[name])])

@@ -13,9 +13,14 @@ class Tiling:
     warps: tuple[int, int] | None = None
     depth: int = 2
     rate: float = 1.0  # a model of its speed on a full card, relative to the target's first row
+    finish: int = 64  # in the same model: how many terms of the sum the stores of a tile are worth
+    resident: int = 1  # blocks on a processor, which a split sum aims to provide
+    held: bool = False  # the operand that every step uses stays in registers
+    unroll: int | None = None
     roles: bool = False
     modulo: bool = False
     ping_pong: bool = False
+    teams: bool = False  # ping-pong between tiles
     group: int | None = None
     cluster: int = 1
     persistent: bool = False
@@ -29,58 +34,63 @@ class Choices:
     short_chains: tuple[Tiling, ...]  # the same with few rows, as in decoding
 
 
-def _amd(depth: int) -> Choices:
-    return Choices(
-        products=(
-            Tiling(256, 128, 32, (2, 2), depth, group=8, ordered=True),
-            Tiling(128, 128, 64, (2, 2), depth, 0.85, group=8, ordered=True),
-            Tiling(64, 128, 64, (2, 2), depth, 0.6, ordered=True),
-            Tiling(64, 64, 64, (2, 2), depth, 0.45),
-        ),
-        chains=(
-            Tiling(128, 128, 64, (4, 1), depth, ordered=True),
-            Tiling(64, 256, 32, (4, 1), depth, ordered=True),
-        ),
-        short_chains=(Tiling(64, 128, 64, (4, 1), depth), Tiling(64, 256, 32, (4, 1), depth)),
-    )
-
-
-_OVERLAPPED = Tiling(128, 128, 128, (8, 1), roles=True, modulo=True, ping_pong=True)
+_SHORT_CHAINS = (Tiling(64, 128, 64, (4, 1), resident=2), Tiling(64, 256, 32, (4, 1), resident=2))
+_ROLES = Tiling(128, 128, 64, (8, 1), 4, finish=256, roles=True, group=16, persistent=True)
+_OVERLAPPED = Tiling(128, 128, 128, (8, 1), roles=True, modulo=True, ping_pong=True, persistent=True)
+_HINTED = Tiling(256, 256, 32, (2, 2), 3, finish=256, group=8, ordered=True)
+_AMD = Choices(
+    products=(
+        _HINTED,
+        replace(_HINTED, rows=128, columns=128, step=64, rate=0.85, finish=64, resident=2),
+        Tiling(64, 128, 64, (2, 2), rate=0.6, resident=2),
+        Tiling(64, 64, 64, (2, 2), rate=0.45, resident=2),
+    ),
+    chains=(Tiling(128, 128, 64, (4, 1), held=True, ordered=True), Tiling(64, 256, 32, (4, 1), held=True)),
+    short_chains=tuple(replace(row, held=True) for row in _SHORT_CHAINS),
+)
 
 MATRIX: dict[str, Choices] = {
     "sm_80": Choices(
         products=(
-            Tiling(128, 256, 64, (2, 4), 2, group=8),
-            Tiling(128, 128, 32, (2, 2), 4, 0.9, group=8),
-            Tiling(64, 128, 64, (2, 2), 3, 0.7),
-            Tiling(64, 64, 64, (2, 2), 4, 0.5),
+            Tiling(128, 256, 64, (2, 4), 2, finish=256, group=8),
+            Tiling(128, 128, 32, (2, 2), 4, 0.9, resident=2, group=8),
+            Tiling(64, 128, 64, (2, 2), 3, 0.7, resident=2),
+            Tiling(64, 64, 64, (2, 2), 4, 0.5, resident=2),
         ),
         chains=(Tiling(128, 128, 64, (4, 1)), Tiling(64, 256, 32, (4, 1))),
-        short_chains=(Tiling(64, 128, 64, (4, 1)), Tiling(64, 256, 32, (4, 1))),
+        short_chains=_SHORT_CHAINS,
     ),
     "sm_90": Choices(
         products=(
-            Tiling(128, 256, 64, (8, 1), 3, roles=True, group=16, cluster=2, persistent=True),
-            Tiling(128, 128, 64, (8, 1), 4, 0.85, roles=True, group=16, persistent=True),
-            Tiling(64, 128, 64, (4, 1), 4, 0.6),
-            Tiling(64, 64, 64, (4, 1), 4, 0.4),
+            replace(_ROLES, columns=256, unroll=2, cluster=2),
+            replace(_ROLES, warps=(4, 1), depth=5, rate=0.9, finish=32, teams=True, cluster=2),
+            replace(_ROLES, rate=0.85),
+            Tiling(64, 128, 64, (4, 1), 4, 0.6, resident=2),
+            Tiling(64, 64, 64, (4, 1), 4, 0.4, resident=2),
         ),
-        chains=(_OVERLAPPED, replace(_OVERLAPPED, columns=256, step=64)),
-        short_chains=(Tiling(64, 128, 64, (4, 1)), Tiling(64, 256, 32, (4, 1))),
+        chains=(
+            replace(_OVERLAPPED, rows=192, columns=64, step=112, warps=(12, 1)),
+            _OVERLAPPED,
+            replace(_OVERLAPPED, columns=256, step=64),
+        ),
+        short_chains=_SHORT_CHAINS,
     ),
-    "gfx90a": _amd(2),
-    "gfx942": _amd(2),
+    "gfx90a": _AMD,
+    "gfx942": _AMD,
 }
 
 # Without the matrix unit, on any target.
-SCALAR_PRODUCTS = (Tiling(128, 128, 16), Tiling(64, 64, 16, rate=0.7), Tiling(16, 64, 32, rate=0.3))
-SCALAR_CHAIN = Tiling(32, 128, 32)
-# What is tried when shared memory does not suffice for a target's own rows.
-LAST_RESORT = Tiling(64, 64, 16, depth=1)
+SCALAR_PRODUCTS = (
+    Tiling(128, 128, 16, resident=2),
+    Tiling(64, 64, 16, rate=0.7, resident=2),
+    Tiling(16, 64, 32, rate=0.3, resident=4),
+)
+SCALAR_CHAINS = (Tiling(1, 256, 64, resident=3), Tiling(32, 128, 32), Tiling(16, 64, 16, depth=1))  # first: no rows
+LAST_RESORT = Tiling(64, 64, 16, depth=1)  # when shared memory suffices for nothing else
 
 LONGEST_WHOLE_AXIS = 256  # of a product: a longer one is tiled
-SHORTEST_PIECE, FEWEST_PIECES = 512, 4  # of a product's sum that is split over blocks
-BLOCKS_A_PROCESSOR = 2  # that a split aims for
+SHORTEST_SPLIT, SHORTEST_PIECE = 2048, 512  # of a product's sum that is split over blocks
+RESIDENT_BLOCKS = 4  # on a processor, for work that only moves memory
 
 TILE_BYTES = 16 * 1024  # of the widest tensor, in a block that only moves memory: four loads a thread
 SHORTEST_RUN_BYTES = 256  # adjacent in memory
@@ -88,6 +98,7 @@ REUSE = 32  # uses of a broadcast element by the block that loads it: then it ad
 TRANSPOSE_SIDE = 64
 LONGEST_HELD_ROW, LARGEST_HELD_BYTES = 32 * 1024, 128 * 1024  # in one block's registers
 LONGEST_SERIAL_WORK = 64 * 1024  # elements for one block, while other processors have none
+LARGEST_PRIVATE_TILE = 64 * 1024  # elements; a fusion that needs more is cut
 
 INLINED_OPERATIONS = 240  # in one statement
 UNKNOWN_LENGTH, UNKNOWN_FEATURES = 4096, 128  # assumed until the sizes are known

@@ -78,21 +78,18 @@ def streaming_tile(
     """Long enough runs in memory first, then reuse of what is broadcast, then longer runs."""
     room = max(table.TILE_BYTES // max(item, 2), 1)
     sizes = filled(order, lengths, table.SHORTEST_RUN_BYTES // item, {axis: lengths[axis] for axis in whole})
+    for axis in order[1:]:
+        # A stencil reads its neighbours' rows too, and taller tiles have fewer of those.
+        places = {(read.tensor, at) for read in reads for at in read.subscripts if axis in at.names}
+        if len(places) > len({tensor for tensor, _ in places}):
+            sizes[axis] = max(
+                sizes[axis], min(power_above(lengths[axis]), power_below(room // math.prod(sizes.values())))
+            )
+            break
     for read in sorted(reads, key=lambda read: -group.elements(read.tensor)):
         lacking = [axis for axis in order if axis not in read.variables()]
         reuse = math.prod(sizes[axis] for axis in lacking)
-        if read.variables() & set(order) and reuse < table.REUSE:
-            wanted = math.prod(sizes.values()) // reuse * table.REUSE
-            grown = filled([order[0], *lacking], {**lengths, order[0]: sizes[order[0]]}, min(wanted, room), sizes)
-            sizes = grown if order[0] not in lacking else filled(lacking, lengths, min(wanted, room), sizes)
+        if len(lacking) < len(order) and reuse < table.REUSE:
+            wanted = min(math.prod(sizes.values()) // reuse * table.REUSE, room)
+            sizes = filled(lacking, {axis: power_above(lengths[axis]) for axis in lacking}, wanted, sizes)
     return filled(order, lengths, room, sizes)
-
-
-def cut(
-    statement: Statement, sizes: Mapping[str, int], lengths: Mapping[str, int], whole: Iterable[str]
-) -> dict[str, int]:
-    """The free axes to tile, outermost first. An innermost axis that one tile covers needs no loop."""
-    free = [axis.name for axis in form_of(statement).axes if axis.name in sizes and axis.name not in set(whole)]
-    if len(free) > 1 and free[-1] == form_of(statement).axes[-1].name and sizes[free[-1]] == lengths[free[-1]]:
-        free.pop()
-    return {axis: sizes[axis] for axis in free}

@@ -5,7 +5,7 @@ from typing import Any
 
 from xform.errors import Position, XformError
 from xform.ir.dtypes import BYTES
-from xform.ir.expand import form_of
+from xform.ir.expand import STREAMABLE, form_of, outermost
 from xform.ir.form import Form
 from xform.ir.index import Index
 from xform.ir.nest import Buffer, For, Launch, walk
@@ -20,8 +20,10 @@ _BARRIER_BYTES = 1024  # and alignment
 
 
 class Writer:
-    def __init__(self, history: History, position: Position | None) -> None:
-        self.history, self.position = history, position
+    """`economy` counts the earlier tries of this recipe that needed too much shared memory."""
+
+    def __init__(self, history: History, position: Position | None, economy: int = 0) -> None:
+        self.history, self.position, self.economy = history, position, economy
 
     @property
     def program(self) -> Program:
@@ -50,6 +52,12 @@ class Writer:
         except XformError:
             return False
         return True
+
+    def make_online(self, statements: Iterable[Statement]) -> None:
+        """Let their composites take one pass."""
+        for statement in statements:
+            if not statement.online and any(node.name in STREAMABLE for node in outermost(statement.value)):
+                self.attempt("convert-to-online", statement.name)
 
     def loops(self, name: str, axis: str) -> list[Loop]:
         return [loop for loop in self.statement(name).loops if loop.axis == axis]
