@@ -6,6 +6,8 @@ from pathlib import Path
 from xform.api import CompiledKernel
 from xform.backends.assembly import KernelAssembly, assemble
 from xform.backends.instructions import LETTERS, ORDERED
+from xform.backends.order_check import check_order
+from xform.lower.plan import Report
 from xform.tools import findings
 from xform.tools.selection import Options, select
 from xform.tools.terminal import console
@@ -30,18 +32,27 @@ def emit(file: str, options: Options, asm: bool, output: Path | None) -> None:
 
 
 def emitted(compiled: CompiledKernel, sizes: Mapping[str, int], asm: bool) -> tuple[str, list[str]]:
-    """The text, and warnings."""
-    source = compiled.source_for(sizes)
+    """The text, and warnings. Assembly ends with its figures, in comments."""
     if not asm:
-        return source, []
-    kernels = assemble(compiled.plan(sizes), source).values()
-    summary = [line for kernel in kernels for line in assembly_lines(kernel, compiled.hardware.vendor)]
-    warnings = [f"warning: {warning}" for kernel in kernels for warning in kernel.warnings]
-    listing = "\n\n".join(kernel.text for kernel in kernels)
-    return listing + "\n\n" + "".join(f"// {line}\n" for line in summary), warnings
+        return compiled.source_for(sizes), []
+    kernels, orders, warnings = read_back(compiled, sizes)
+    summary = [line for kernel in kernels for line in _assembly_lines(kernel, compiled.hardware.vendor)]
+    summary += findings.report_lines(orders)
+    listing = "".join(f"{kernel.text}\n\n" for kernel in kernels)
+    return listing + "".join(f"// {line}".rstrip() + "\n" for line in summary), [f"warning: {w}" for w in warnings]
 
 
-def assembly_lines(kernel: KernelAssembly, vendor: str) -> Iterator[str]:
+def read_back(
+    compiled: CompiledKernel, sizes: Mapping[str, int]
+) -> tuple[list[KernelAssembly], list[Report], list[str]]:
+    """What the vendor's compiler made: its kernels, the order of each loop with hints, and warnings."""
+    plan = compiled.plan(sizes)
+    kernels, checks = list(assemble(plan, compiled.source_for(sizes)).values()), check_order(plan)
+    warnings = [warning for kernel in kernels for warning in kernel.warnings]
+    return kernels, [check.report for check in checks], warnings + [w for check in checks for w in check.warnings]
+
+
+def _assembly_lines(kernel: KernelAssembly, vendor: str) -> Iterator[str]:
     yield (
         f"{kernel.name}: {kernel.registers} registers, {kernel.spilled_bytes} bytes of spills,"
         f" {kernel.stack_bytes} bytes of stack, {kernel.shared_bytes} {'LDS' if vendor == 'amd' else 'shared'} bytes"

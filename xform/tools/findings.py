@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 
 from xform.lower import thread
-from xform.lower.plan import LaunchPlan, Plan
+from xform.lower.plan import LaunchPlan, Plan, Report
 from xform.steps.interpreter import History
 from xform.syntax import format_schedule, format_step
 from xform.syntax.items import Schedule
@@ -36,8 +36,8 @@ def launch_lines(plan: Plan, sizes: Mapping[str, int]) -> Iterator[str]:
         )
 
 
-def report_lines(plan: Plan) -> Iterator[str]:
-    for report in plan.reports:
+def report_lines(reports: Iterable[Report]) -> Iterator[str]:
+    for report in reports:
         yield ""
         yield f"{report.kind} {report.subject}: {report.summary}"
         if report.rows:
@@ -87,5 +87,5 @@ def _outline(body: Iterable[thread.Statement]) -> Iterator[str]:
                 for heading, branch in ((f"if {condition}", inner), ("else", otherwise)):
                     if lines := indented(_outline(branch)):
                         yield from (heading, *lines)
-            case thread.Call(name, _, template):
+            case thread.Call(name, _, template) if name != "xf_pin":  # that one only speaks to the compiler
                 yield " ".join([name.removeprefix("xf_").replace("_", " "), *map(str, template)])

@@ -51,6 +51,6 @@ def finding_lines(compiled: CompiledKernel, schedule: Schedule, sizes: Mapping[s
         heading + (f" at {format_sizes(sizes)}" if sizes else ""),
         *launches,
         *findings.note_lines(notes),
-        *findings.report_lines(plan),
+        *findings.report_lines(plan.reports),
         *findings.auto_lines(history, schedule),
     ]

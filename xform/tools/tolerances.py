@@ -6,7 +6,7 @@ import numpy as np
 
 from xform.backends.numpy_values import NUMPY_TYPES
 from xform.ir.dtypes import BYTES, FLOATS, HALVES
-from xform.ir.expr import Cast
+from xform.ir.expr import Cast, Expr, Op
 from xform.ir.nest import Assign, Nest, assigns
 
 UNIT = {"bf16": 2.0**-8, "f16": 2.0**-11, "f32": 2.0**-24, "f64": 2.0**-53}  # the most that one rounding changes
@@ -50,18 +50,25 @@ def narrowest_on_the_way(nest: Nest, output: str) -> str:
     writers: dict[str, list[Assign]] = {}
     for assign in assigns(node for launch in nest.launches for node in launch.body):
         writers.setdefault(assign.target.tensor, []).append(assign)
+    approximate = {assign for launch in nest.launches if launch.marks.approximate for assign in assigns(launch.body)}
     types, seen, waiting = {"f64"}, {output}, [output]
     while waiting:
         for assign in writers.get(waiting.pop(), ()):
             nodes = list(assign.value.walk())
             types |= {node.dtype for node in nodes} & {"f32"}
             types |= {node.to for node in nodes if isinstance(node, Cast) and node.to in HALVES}
+            types |= {"f16" for node in nodes if assign in approximate and _is_like_tanh(node)}
             sources = {read.tensor for read in assign.value.reads()} - seen
             seen |= sources
             waiting += sources
     rounded_outputs = set(nest.kernel.outputs) & _defined_from(nest, output)
     types |= {nest.kernel.tensor(name).dtype for name in rounded_outputs} & UNIT.keys()
     return max(types, key=UNIT.__getitem__)
+
+
+def _is_like_tanh(node: Expr) -> bool:
+    """After `approximate`, these are as good as f16."""
+    return isinstance(node, Op) and node.name in ("tanh", "gelu_tanh", "sigmoid")
 
 
 def _defined_from(nest: Nest, output: str) -> set[str]:

@@ -244,10 +244,12 @@ def _backend(workspace: Workspace, argument: str) -> None:
 @_command("size [NAME=N ...]", "Print the sizes and scalars, or change some.")
 def _size(workspace: Workspace, argument: str) -> None:
     state, settings = workspace.state, read_settings([argument])
-    check_settable(settings, [state.kernel])
+    if state.chosen or not settings:
+        check_settable(settings, [state.kernel])
     if settings:
         _move(workspace, replace(state, settings={**state.settings, **settings}))
-    console().print(sizes_line(workspace.state))
+    if state.chosen:
+        console().print(sizes_line(workspace.state))
 
 
 @_command("kernel [NAME]", "List the kernels, or turn to one. To add a kernel, type or paste it whole.")
