@@ -110,6 +110,6 @@ def _take_turns(block: Block, loop: Loop, entries: list[Staged]) -> None:
 def _report(block: Block, loop: Loop, entries: list[Staged]) -> None:
     first = min(entry.lag for entry in entries)
     rows = tuple((describe(e.op), e.lag - first) for e in entries if isinstance(e.op, Work | Fill))
-    stages = 1 + max(int(stage) for _, stage in rows)
+    stages = 1 + max((int(stage) for _, stage in rows), default=0)
     summary = f"{stages} stages; at step t, stage s runs iteration t - s"
     block.reports.append(Report("pipeline", loop.name, summary, ("operation", "stage"), rows))
