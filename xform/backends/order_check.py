@@ -22,6 +22,7 @@ _LETTERS = {
     "vmem_read": LETTERS["global_read"],
     "vmem_write": LETTERS["global_write"],
 }
+_LANES = 64
 _BARRIER = LETTERS["barrier"]
 _IN_LDS = _LETTERS["ds_read"] + _LETTERS["ds_write"]
 
@@ -76,10 +77,15 @@ def _without_hints(body: tuple[Statement, ...]) -> tuple[Statement, ...]:
 def _checked(launch: LaunchPlan, loop: For, bare: KernelAssembly, hinted: KernelAssembly) -> OrderCheck:
     assert loop.origin and loop.origin.marks.order
     name, policy, tally = loop.origin.name, loop.origin.marks.order.policy, Tally(launch.body)
-    stretches = _between_barriers(loop.body * max(loop.unroll or 1, 1))
-    counts = [_letters(tally.kinds(stretch)) for stretch in stretches]
+    # A block of one wave has no barrier instructions, and the compiler may decline to unroll.
+    meets = launch.threads > _LANES
+    for body in (loop.body * max(loop.unroll or 1, 1), loop.body):
+        stretches = _between_barriers(body) if meets else [list(_flattened(body))]
+        counts = [_letters(tally.kinds(stretch)) for stretch in stretches]
+        before, after = (_compiled(kernel, counts) for kernel in (bare, hinted))
+        if after is not None:
+            break
     steps = [_steps(tally, stretch) for stretch in stretches]
-    before, after = (_compiled(kernel, counts) for kernel in (bare, hinted))
     warnings = []
     if after is None:
         warnings.append("the compiler unrolled or reshaped the loop, so its order cannot be checked")
@@ -137,7 +143,9 @@ def _steps(tally: Tally, stretch: list[Statement]) -> list[_Step]:
     steps, since = [], 0
     grouped = any(_is_hint(statement, [GROUP]) for statement in stretch)
     for at, hint in enumerate(stretch):
-        if isinstance(hint, Call) and hint.name == GROUP and hint.template[0] != MASKS["alu"]:
+        if hint == BARRIER:
+            since = at
+        elif isinstance(hint, Call) and hint.name == GROUP and hint.template[0] != MASKS["alu"]:
             steps.append((_masked(int(hint.template[0])), int(hint.template[1])))
         elif isinstance(hint, Call) and hint.name == FENCE and not grouped:
             free = _masked(int(hint.template[0]))
@@ -187,4 +195,4 @@ def _spelled(steps: list[_Step]) -> list[str]:
 
 
 def _line(stretches: Sequence[Sequence[str]] | None) -> str:
-    return "not found" if stretches is None else f" {_BARRIER} ".join(map(order_line, stretches)).strip()
+    return "not found" if stretches is None else " ".join(f" {_BARRIER} ".join(map(order_line, stretches)).split())

@@ -21,6 +21,7 @@ _DEFINITION = re.compile(
 )
 _CLUSTER = re.compile(r"\bXF_KERNEL\([^,]*,\s*(\d+)\s*\)")
 _WGMMA = re.compile(r"\bxf_wgmma_(ss|rs)<\s*xf_(f16|bf16)\s*,\s*(\d+)")
+_HINTS = {"xf_sched_group", "xf_sched_barrier"}
 _WANTS_ALL_REGISTERS = {"xf_mma_m16n8k16", "xf_wgmma_ss", "xf_wgmma_rs", "xf_grow_registers", "xf_shrink_registers"}
 
 
@@ -38,6 +39,9 @@ def prelude(target: Target, kernels_text: str) -> str:
     if target.vendor == "nvidia":
         parts.append(_launch_attributes(kernels_text, names))
         parts += [_wgmma(form, dtype, int(n)) for form, dtype, n in sorted(set(_WGMMA.findall(kernels_text)))]
+    else:
+        # Hints count LDS accesses as they are written, so the compiler must not pair them.
+        parts.append("#define XF_FEATURES" + ' , target("no-load-store-opt")' * bool(names & _HINTS))
     return "#ifndef XF_SIMULATOR\n" + "\n".join(parts) + "\n#endif\n"
 
 

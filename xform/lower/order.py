@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from xform.errors import XformError
 from xform.ir import index as ix
+from xform.ir.expr import Const
 from xform.ir.index import Index
 from xform.ir.nest import OrderRequest
 from xform.lower import ops
@@ -14,11 +15,12 @@ from xform.lower.block import Block
 from xform.lower.counts import Tally, is_unrolled
 from xform.lower.order_policies import MASKS, Group, OperandCounts, ck_v3, repeated
 from xform.lower.order_segments import Segment, around_barrier, interleaved, patterned
-from xform.lower.thread import Call, For, If, Section, Statement, each_list, statements
+from xform.lower.thread import Call, Clear, For, If, Section, Statement, each_list, statements
 
 BARRIER = Call("xf_barrier")
 GROUP, FENCE, IGLP = "xf_sched_group", "xf_sched_barrier", "xf_iglp"
 Region = list[Statement]
+_BRANCHING = ("xf_store", "xf_atomic")  # unless their condition is known; a load chooses its address instead
 
 
 def insert_hints(block: Block, program: tuple[Statement, ...]) -> tuple[Statement, ...]:
@@ -39,9 +41,14 @@ def regions(body: tuple[Statement, ...]) -> list[Region]:
 
 
 def ends_region(statement: Statement) -> bool:
-    return isinstance(statement, If) or any(
-        inner == BARRIER or (isinstance(inner, For) and not is_unrolled(inner)) for inner in statements([statement])
-    )
+    """A barrier, or anything that branches."""
+
+    def ends(inner: Statement) -> bool:
+        if isinstance(inner, Call):
+            return inner == BARRIER or (inner.name.startswith(_BRANCHING) and inner.args[-1] != Const(True, "bool"))
+        return isinstance(inner, If) or (isinstance(inner, For) and not is_unrolled(inner))
+
+    return any(map(ends, statements([statement])))
 
 
 class _Hinter:
@@ -151,7 +158,13 @@ class _Hinter:
                 continue
             reads = [s for s in second if isinstance(s, Section) and s.origin and s.origin.writes() & product.reads()]
             mfmas = self.tally.kinds(first)["mfma"]
-            if not reads or self.tally.kinds(first)["ds_read"] or self.tally.kinds([section]) != {"mfma": mfmas}:
+            calls = sum(not isinstance(s, For | Clear) for s in statements(section.body))
+            if (
+                not reads
+                or calls != 1
+                or self.tally.kinds(first)["ds_read"]
+                or self.tally.kinds([section])["mfma"] != mfmas
+            ):
                 continue
             groups = ck_v3(mfmas, product.instruction.cycles, [self._operand(first, read) for read in reads])
             head, tail = around_barrier(groups)

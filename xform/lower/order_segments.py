@@ -12,7 +12,7 @@ _MEMORY = ("ds_write", "vmem_read", "ds_read", "vmem_write")
 
 @dataclass(frozen=True)
 class Segment:
-    """Instructions by class, by where they stand in the source."""
+    """Instructions by class, by where they stand in the source, and with the classes in its order."""
 
     before: Counter[str]
     product: Counter[str]  # its MFMAs, and the reads of their operands
@@ -28,7 +28,8 @@ def interleaved(segment: Segment) -> list[Group]:
     The compiler cannot always tell tiles apart, so LDS reads and writes keep the order of the source.
     """
     mfmas, reads = segment.product["mfma"], segment.product["ds_read"]
-    before = [(MASKS[kind], segment.before[kind]) for kind in _MEMORY]
+    before = [(MASKS[kind], count) for kind, count in segment.before.items() if kind in _MEMORY]
+    before.append((MASKS["vmem_read"], segment.product["vmem_read"]))  # of an operand that is not staged
     if not mfmas:
         return merged(before)
     lead, refill = reads // segment.steps, OperandCounts(segment.after["vmem_read"], segment.after["ds_write"], 0, 0)
@@ -73,7 +74,7 @@ def _is_fed(order: list[Group], mfmas: int, reads: int, steps: int) -> bool:
 
 
 def _with_transcendentals(order: list[Group], mfmas: int, count: int) -> list[Group]:
-    """An equal share after each MFMA. Other arithmetic falls in with them, and LLVM loses the order if it is grouped."""
+    """An equal share after each MFMA. Other arithmetic falls in with them; grouping it too loses the order."""
     portions = iter(shares(count, mfmas))
     groups: list[Group] = []
     for mask, size in order:

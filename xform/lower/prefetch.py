@@ -78,8 +78,10 @@ def _with_operands_ahead(block: Block, loop: Loop, entries: list[Staged], copies
             block.note(f"insert-sched-barrier {loop.name}: ck-v3 cannot read the operands a step ahead: {obstacle}")
         return False
     at, lag = entries.index(readers[0]), readers[0].lag
-    reads = [_operand(block, product, f, layout) for f, layout in zip(product.factors, layouts, strict=True)
-             if f.tensor in tiles]  # fmt: skip
+    # The compiler lifts the turning of a tile to the top of the body, so its loads must be the oldest.
+    copies = sorted(copies, key=lambda copy: block.tiles[copy.tile].minor == len(block.tiles[copy.tile].shape) - 1)
+    factors = dict(zip(product.factors, layouts, strict=True))
+    reads = [_operand(block, product, f, factors[f]) for copy in copies for f in factors if f.tensor == copy.tile]
     held = {read.assign.value: read.assign.target for read in reads}
     value = op("mul", *(held.get(factor, factor) for factor in product.factors))
     entries[at : at + 1] = [

@@ -1,6 +1,6 @@
 // AMD's instructions on gfx90a and gfx942, from compiler builtins alone.
 
-#define XF_KERNEL(threads, cluster) extern "C" __attribute__((global, amdgpu_flat_work_group_size(threads, threads))) void
+#define XF_KERNEL(threads, cluster) extern "C" __attribute__((global, amdgpu_flat_work_group_size(threads, threads) XF_FEATURES)) void
 
 XF_DEVICE int xf_thread() { return __builtin_amdgcn_workitem_id_x(); }
 
@@ -10,7 +10,15 @@ XF_DEVICE int xf_blocks() { return __builtin_amdgcn_grid_size_x() / __builtin_am
 
 XF_DEVICE int xf_uniform(int x) { return __builtin_amdgcn_readfirstlane(x); }
 
-XF_DEVICE xf_u32 xf_shuffle_word(xf_u32 word, int mask) { return __builtin_amdgcn_ds_bpermute(((xf_thread() & 63) ^ mask) << 2, word); }
+// The mask is a constant. DPP modifiers skip the LDS unit, and ds_swizzle needs no address.
+XF_DEVICE xf_u32 xf_shuffle_word(xf_u32 word, int mask) {
+  if (mask == 1) return __builtin_amdgcn_mov_dpp((int)word, 0xb1, 0xf, 0xf, true);  // quad_perm:[1,0,3,2]
+  if (mask == 2) return __builtin_amdgcn_mov_dpp((int)word, 0x4e, 0xf, 0xf, true);  // quad_perm:[2,3,0,1]
+  if (mask == 4) return __builtin_amdgcn_ds_swizzle(word, 0x101f);
+  if (mask == 8) return __builtin_amdgcn_mov_dpp((int)word, 0x128, 0xf, 0xf, true);  // row_ror:8
+  if (mask == 16) return __builtin_amdgcn_ds_swizzle(word, 0x401f);
+  return __builtin_amdgcn_ds_bpermute(((xf_thread() & 63) ^ mask) << 2, word);
+}
 
 // Without the scheduling barriers, LLVM 19 lets a hint move s_barrier across LDS accesses.
 XF_DEVICE void xf_barrier() {
