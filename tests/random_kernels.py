@@ -38,8 +38,8 @@ class RandomKernel:
 
     def __init__(self, rng):
         self.rng, self.sizes, self.parameters, self.lines, self.made, self.read = rng, {}, [], [], [], set()
-        self.dtype = rng.choice(("f16", "f16", "f16", "bf16", "f32", "f32"))
-        self.may_be_empty = rng.random() < 0.04
+        self.dtype = rng.choice((*["f16"] * 6, "bf16", "bf16", "f32", "f32", "f32", "f64", "i32"))
+        self.may_be_empty = rng.random() < 0.06
         self.integer_ranges = {}
         start = rng.choice((self.product, self.product, self.attention, self.convolution, self.anything, self.anything))
         start()
@@ -47,7 +47,8 @@ class RandomKernel:
             self.grow()
         outputs = [tensor for tensor in self.made if tensor.name not in self.read or rng.random() < 0.2]
         self.scales = {tensor.name: tensor.scale for tensor in outputs}
-        declared = [_declared(t.name, rng.choice(("f32", "f32", "f32", self.dtype)), t.shape) for t in outputs]
+        narrow = self.dtype.replace("i32", "f32")  # truncation would magnify rounding
+        declared = [_declared(t.name, rng.choice(("f32", "f32", "f32", narrow)), t.shape) for t in outputs]
         body = "".join(f"  {line}\n" for line in self.lines)
         self.text = f"kernel f({', '.join(self.parameters)}) -> ({', '.join(declared)}) {{\n{body}}}\n"
 
@@ -104,9 +105,13 @@ class RandomKernel:
         axes = {"b": self.extent((1, 2, 3))} if self.rng.random() < 0.3 else {}
         batch = list(axes)
         axes |= {"m": self.extent(), "n": self.extent(), "k": self.extent((*EXTENTS, 96, 130))}
-        terms = f"{self.operand(axes, [*batch, 'm', 'k'])} * {self.operand(axes, [*batch, 'k', 'n'])}"
+        left = self.operand(axes, [*batch, "m", "k"])
+        terms = f"{left} * {self.operand(axes, [*batch, 'k', 'n'])}"
         free = {name: axes[name] for name in self.shuffled([*batch, "m", "n"])}
-        self.define(free, f"sum(k, {terms})", _root(axes["k"].value))
+        result = self.define(free, f"sum(k, {terms})", _root(axes["k"].value))
+        if self.rng.random() < 0.2:
+            gate = self.define(free, f"sum(k, {left} * {self.operand(axes, ['k', 'n'])})", result.scale)
+            self.define(free, f"sigmoid({self.use(gate).tamed(free)}) * {self.use(result).tamed(free)}")
 
     def convolution(self):
         rng, small = self.rng, (1, 2, 3, 4, 6, 8)

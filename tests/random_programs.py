@@ -7,6 +7,7 @@ A seed and a target fix a case. With no target, seeds take the four in turn.
 
 import argparse
 import random
+import re
 import sys
 import traceback
 from collections import Counter
@@ -82,8 +83,8 @@ def check(case, backend="numpy", steps=None):
     verify(compiled.nest(sizes))
     results, outputs = compiled(**arguments), compiled.kernel.outputs
     expected = reference.evaluate(compiled.kernel, arguments, sizes)
-    rounding = case.kernel.text.partition("->")[2] + " ".join(case.steps)
-    tolerance = 4e-2 if "bf16" in rounding else 6e-3 if "f16" in rounding else 1e-4
+    rounding = case.kernel.text.partition("->")[2] + " ".join(case.steps) + case.kernel.dtype * ("auto" in case.steps)
+    tolerance = 4e-2 if "bf16" in rounding else 6e-3 if re.search("f16|approximate|auto", rounding) else 1e-4
     for name, result in zip(outputs, results if len(outputs) > 1 else [results], strict=True):
         margin = tolerance * case.kernel.scales[name]
         np.testing.assert_allclose(result.astype("f8"), expected[name], tolerance, margin, err_msg=f"output {name}")

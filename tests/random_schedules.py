@@ -33,13 +33,15 @@ class RandomSchedule:
         for name in list(self.program.statements):
             self.maybe(0.5, f"convert-to-online {name}")
             self.maybe(0.25, f"fuse {name}")
-        for _ in range(rng.choice((1, 1, 2))):
+        launches = rng.choice((0, 1, 1, 1, 2, 2))
+        for _ in range(launches):
             statements = [s for s in self.program.statements.values() if not s.places and not s.loops]
             weights = [1 + 6 * bool(form_of(s).reduced) + 20 * bool(s.online) for s in statements]
             if statements:
                 self.launch(rng.choices(statements, weights)[0].name)
-        for _ in range(rng.choice((0, 0, 2, 6))):
+        for _ in range(rng.choice((0, 0, 2, 6, 15)) if launches else 30):
             self.any_step()
+        self.maybe(0.1, "auto")
         return self.history
 
     def maybe(self, chance, text):
@@ -96,8 +98,7 @@ class RandomSchedule:
         if program.owners:
             loop = rng.choice(list(program.owners))
             choices += [
-                lambda: self.fuse(1, name, loop),
-                lambda: self.fuse(1, name, loop),
+                *[lambda: self.fuse(1, name, loop)] * 5,
                 lambda: self.stage(1, rng.choice(list(program.source.tensors)), loop),
                 lambda: self.mark_loop(loop),
                 lambda: self.maybe(1, f"reorder {loop} {rng.choice(program.owners[loop].loops).name}"),
@@ -143,7 +144,7 @@ class RandomSchedule:
             self.maybe(1 if other == name else 0.4, f"{step} {other} {options}")
 
     def fuse(self, chance, name, loop):
-        how = self.rng.choice(("", "", " reduce=block", " reduce=atomic", " reduce=partials"))
+        how = self.rng.choice(("", "", " reduce=block", " reduce=atomic", " reduce=partials", " balance=false"))
         step = f"fuse {name} at={loop}"
         return self.rng.random() < chance and ((how and self.maybe(1, step + how)) or self.maybe(1, step))
 
@@ -177,3 +178,5 @@ class RandomSchedule:
         self.maybe(0.1 * bool(loops), f"order-blocks {name} reverse={rng.choice(loops).name if loops else ''}")
         self.maybe(0.15, f"persist {name}")
         self.maybe(0.3, f"specialize-warps {name}")
+        self.maybe(0.3 * bool(loops), f"ping-pong {loops[0].name if loops else ''}")
+        self.maybe(0.1, f"approximate {name}")

@@ -76,7 +76,7 @@ class Call:
         slots = {}
         for buffer in buffers:
             shape = tuple(max(extent.evaluate(sizes), 0) for extent in buffer.shape)
-            fill = poison(buffer.dtype) if buffer.fill is None and place == HOST else buffer.fill
+            fill = poison(buffer.dtype) if buffer.fill is None and place == HOST else buffer.fill_at(sizes)
             owner = described[buffer.name][0] if buffer.name in described else None
             slots[buffer.name] = _Slot(
                 buffer.name, buffer.dtype, shape, math.prod(shape) * BYTES[buffer.dtype], fill, owner

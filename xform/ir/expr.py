@@ -88,6 +88,10 @@ class Expr:
 class Const(Expr):
     value: float | int | bool
     dtype: str
+    sign: float = field(init=False, repr=False)  # so that 0.0 and -0.0 differ
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "sign", math.copysign(1, self.value) if self.value == 0 else 0)
 
 
 @dataclass(frozen=True)

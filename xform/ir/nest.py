@@ -8,6 +8,7 @@ live in registers. Names of buffers and of loop variables are unique in a nest.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -28,6 +29,11 @@ class Buffer:
     space: str = "any"  # global; shared or registers where a step asks for it; any leaves it to lowering
     fill: float | int | None = None  # of a global buffer: what it holds before the first launch
     position: Position | None = field(default=None, compare=False)  # the step that chose its space
+    divisor: Index | None = None  # of the sum that it gathers
+
+    def fill_at(self, sizes: Mapping[str, int]) -> float | int | None:
+        """A mean of no terms is NaN, and no block may run to say so."""
+        return math.nan if self.divisor is not None and self.divisor.evaluate(sizes) == 0 else self.fill
 
 
 @dataclass(frozen=True)

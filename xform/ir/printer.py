@@ -39,7 +39,8 @@ def _body(holder: Launch | For, indent: str) -> Iterator[str]:
 
 def _buffer(buffer: Buffer) -> str:
     fill = "" if buffer.fill is None else f" filled with {buffer.fill}"
-    return f"{'local' if buffer.space == 'any' else buffer.space} {buffer.name}: {buffer.dtype}{_shape(buffer.shape)}{fill}"
+    space = "local" if buffer.space == "any" else buffer.space
+    return f"{space} {buffer.name}: {buffer.dtype}{_shape(buffer.shape)}{fill}"
 
 
 def _assign(assign: Assign) -> str:
@@ -55,8 +56,15 @@ def _assign(assign: Assign) -> str:
         marks.append("atomic" if assign.atomic == "each" else "one atomic a block")
     if assign.vector:
         marks.append(f"vector={assign.vector}")
-    named = assign.target.tensor == assign.name or assign.target.tensor.startswith(f"{assign.name}:")
-    return text + _marks(marks) + ("" if named else f"  # {assign.name}")
+    return text + _marks(marks) + _origin(assign)
+
+
+def _origin(assign: Assign) -> str:
+    """A comment, where the target does not say which statement or part this is."""
+    target = assign.target.tensor.partition("~")[0]
+    if target in (assign.name, f"{assign.name}:acc", f"{assign.name}:tile"):
+        return ""
+    return f"  # {'within ' * target.startswith(f'{assign.name}:')}{assign.name}"
 
 
 def _guard(guard: Index) -> str:

@@ -18,8 +18,8 @@ def verify(nest: Nest) -> None:
     for launch in nest.launches:
         verify_launch(launch, sizes)
         loops = [node for node in walk(launch.body) if isinstance(node, For)]
-        private = [buffer.name for holder in (launch, *loops) for buffer in holder.buffers]
-        names += [*private, *(loop.name for loop in (*launch.grid, *loops))]
+        private = _private(launch)
+        names += [*private, *(loop.name for loop in launch.grid), *(loop.name for loop in loops)]
         for assign in assigns(launch.body):
             for read in (*assign.value.reads(), assign.target):
                 if read.tensor not in private:
@@ -37,11 +37,14 @@ def verify(nest: Nest) -> None:
 def verify_launch(launch: Launch, sizes: frozenset[str]) -> None:
     for loop in launch.grid:
         _require(loop.extent.names <= sizes, loop.name, "its extent depends on more than sizes")
-    loops = [node for node in walk(launch.body) if isinstance(node, For)]
-    private = {buffer.name for holder in (launch, *loops) for buffer in holder.buffers}
     targets = {assign.target.tensor for assign in assigns(launch.body)}
-    checker = _Checker(sizes, private, targets)
+    checker = _Checker(sizes, set(_private(launch)), targets)
     checker.body(launch, sizes | {loop.name for loop in launch.grid}, {})
+
+
+def _private(launch: Launch) -> list[str]:
+    in_loops = (buffer for node in walk(launch.body) if isinstance(node, For) for buffer in node.buffers)
+    return [buffer.name for buffer in (*launch.buffers, *in_loops)]
 
 
 class _Checker:

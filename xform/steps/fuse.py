@@ -31,18 +31,17 @@ def _inlined(request: Request, program: Program, statement: Statement) -> Progra
     name = statement.name
     if (reduction := next(outermost(statement.value), None)) is not None:
         request.refuse(
-            f"{name} holds a {reduction.name}, and only elementwise and shape statements are inlined; use 'fuse {name} at=LOOP'",
+            f"{name} holds a {reduction.name}, and only elementwise and shape statements are inlined; "
+            f"use 'fuse {name} at=LOOP'",
             name,
         )
     if not program.users[name]:
         request.refuse(f"no statement reads {name}, so there is nothing to inline it into", name)
     if stage := next((stage for stage in program.stages if stage.tensor == name), None):
         request.refuse(f"{name} is staged at {stage.loop}; inline it first, then stage what it reads", name)
-    if statement.loops and name not in program.kernel.outputs:
-        request.refuse(
-            f"{name} is tiled, and inlining would discard {statement.loops[0].name}; leave out one of the two steps",
-            name,
-        )
+    if (statement.loops or statement.layout) and name not in program.kernel.outputs:
+        lost = statement.loops[0].name if statement.loops else "its new axes"
+        request.refuse(f"inlining {name} would discard {lost}; leave out one of the two steps", name)
 
     def guarded(node: Expr) -> Expr:
         # Once inlined, a subscript may no longer look like data, yet it can still leave its tensor.
@@ -128,7 +127,8 @@ class _Fusion:
             (guest for guest in self.before.within(statement.loops) if guest.follows and not consumer), None
         ):
             refuse(
-                f"{who} cannot be computed piecemeal for a reader, because {follower.name} follows its loop {follower.follows}"
+                f"{who} cannot be computed piecemeal for a reader, because {follower.name} follows its loop "
+                f"{follower.follows}"
             )
         self.changed[name] = replace(statement, places=(*places, Place(self.loop, consumer, not is_named)))
         self.inside.add(name)
@@ -147,6 +147,11 @@ class _Fusion:
         for name in reductions:
             self.changed[name] = replace(self.changed[name], reduce=how)
         program = self.before.with_statements(*self.changed.values())
+        fused = [self.changed[name] for name in request.operands]
+        readers = {statement.name for statement in fused if statement.follows} | {self.owner.name}
+        readers |= {name for name in self.inside if self.before.statements[name].places}
+        if not reductions and all(s.follows or any(u.name in readers for u in program.users[s.name]) for s in fused):
+            return program
         built = launch_of(program, self.host)
         for name in request.operands:
             if name not in built.computed:
@@ -193,12 +198,14 @@ STEP = Step(
         Setting(
             "reduce",
             word("block", "atomic", "partials"),
-            "For a reduction across blocks: one atomic a block and output (the default), one an element, or a second launch, which is bitwise repeatable.",
+            "For a reduction across blocks: one atomic a block and output (the default), one an element, "
+            "or a second launch, which is bitwise repeatable.",
         ),
         Setting(
             "balance",
             FLAG,
-            "Where a reshape spreads a reduction unevenly over blocks, the axis is permuted to give them equal shares; `false` keeps its order.",
+            "Where a reshape spreads a reduction unevenly over blocks, "
+            "the axis is permuted to give them equal shares; `false` keeps its order.",
         ),
     ),
 )

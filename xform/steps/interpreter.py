@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import reduce
 
 from xform.errors import XformError, suggest
 from xform.ir.kernel import Kernel
@@ -13,6 +14,8 @@ from xform.steps.declaration import Request, Step, read_arguments
 from xform.steps.registry import STEPS as REWRITES
 from xform.syntax.items import StepCall
 from xform.targets import Target
+
+_SHORT = 32  # statements
 
 
 @dataclass(frozen=True)
@@ -53,22 +56,34 @@ class History:
         return tuple(note for entry in self.applied for note in entry.notes)
 
     def then(self, call: StepCall) -> History:
-        if call.name not in STEPS:
-            raise XformError(f"unknown step '{call.name}'; {suggest(call.name, STEPS)}", call.position)
-        request = Request(self.program, self.target, self.sizes, call, chosen=(call,))
-        try:
-            read_arguments(STEPS[call.name], request)
-            program = STEPS[call.name].apply(request)
-            resolve(program)
-        except XformError as error:
-            raise XformError(error.message, error.position or call.position) from None
-        return replace(self, applied=(*self.applied, Applied(call, program, tuple(request.notes), request.chosen)))
+        return self._checked((call,))
 
     def then_all(self, calls: Iterable[StepCall]) -> History:
-        history = self
-        for call in calls:
-            history = history.then(call)
+        """Resolving costs as much as the program is long, so a long program is resolved only every few steps."""
+        history, waiting, count = self, tuple(calls), len(self.program.statements)
+        stride = 1 if count <= _SHORT else count // 4
+        for at in range(0, len(waiting), stride):
+            history = history._checked(waiting[at : at + stride])
         return history
+
+    def _checked(self, calls: tuple[StepCall, ...]) -> History:
+        try:
+            history = reduce(History._applied, calls, self)
+            resolve(history.program)
+        except XformError as error:
+            if len(calls) == 1:
+                raise XformError(error.message, error.position or calls[0].position) from None
+            half = len(calls) // 2
+            return self._checked(calls[:half])._checked(calls[half:])
+        return history
+
+    def _applied(self, call: StepCall) -> History:
+        if call.name not in STEPS:
+            raise XformError(f"unknown step '{call.name}'; {suggest(call.name, STEPS)}")
+        request = Request(self.program, self.target, self.sizes, call, chosen=(call,))
+        read_arguments(STEPS[call.name], request)
+        program = STEPS[call.name].apply(request)
+        return replace(self, applied=(*self.applied, Applied(call, program, tuple(request.notes), request.chosen)))
 
 
 def replay(

@@ -11,7 +11,8 @@ def serial_loop(request: Request) -> Loop:
     loop = request.program.loop(request.operands[0])
     if loop.blocks:
         request.refuse(
-            f"{loop.name} is spread over blocks, and {request.call.name} needs a serial loop; {_choices(request, False)}",
+            f"{loop.name} is spread over blocks, and {request.call.name} needs a serial loop; "
+            f"{_choices(request, False)}",
             loop.name,
         )
     return loop

@@ -22,7 +22,8 @@ def _merged(request: Request, statement: Statement) -> Statement:
     reduced = [axis.name.rstrip("'") for axis in old if axis in form_of(statement).reduced]
     if 0 < len(reduced) < len(old):
         request.refuse(
-            f"{statement.name} reduces {', '.join(reduced)} but not the others; merge only free axes or only reduced ones",
+            f"{statement.name} reduces {', '.join(reduced)} but not the others; "
+            "merge only free axes or only reduced ones",
             "axes",
         )
     extents = [ix.maximum(axis.extent, 0) for axis in old]

@@ -24,7 +24,8 @@ def apply(request: Request) -> Program:
 
 STEP = Step(
     "modulo-schedule",
-    "Overlaps the statements of different iterations of a serial loop, from the target's table of resources and delays.",
+    "Overlaps the statements of different iterations of a serial loop, "
+    "from the target's table of resources and delays.",
     apply,
     "loop",
     settings=(

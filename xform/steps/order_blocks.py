@@ -33,19 +33,22 @@ def apply(request: Request) -> Program:
 
 STEP = Step(
     "order-blocks",
-    "Changes the order in which the blocks of a statement's launch start. By default the last loop on blocks is fastest.",
+    "Changes the order in which the blocks of a statement's launch start. "
+    "By default the last loop on blocks is fastest.",
     apply,
     "statement",
     settings=(
         Setting(
             "group",
             number(2, LARGEST_GROUP),
-            "Runs down n tiles of the last but one loop before the last advances, so that neighbours share cached operands.",
+            "Runs down n tiles of the last but one loop before the last advances, "
+            "so that neighbours share cached operands.",
         ),
         Setting(
             "reverse",
             replace(NAME, shown="LOOP", choices=lambda p: [n for n in p.owners if p.loop(n).blocks]),
-            "A loop on blocks, or its axis, that starts from its end: the longest rows of triangular work then go first.",
+            "A loop on blocks, or its axis, that starts from its end: "
+            "the longest rows of triangular work then go first.",
         ),
     ),
 )

@@ -19,7 +19,8 @@ def apply(request: Request) -> Program:
         )
     if launch_of(program, launcher(request)).computed.issuperset(staged):
         request.refuse(
-            f"{', '.join(staged)} is computed in this launch, so its copy cannot run ahead; stage an input at {loop.name}",
+            f"{', '.join(staged)} is computed in this launch, so its copy cannot run ahead; "
+            f"stage an input at {loop.name}",
             loop.name,
         )
     return mark_loop(request, loop, depth=request.options["depth"])

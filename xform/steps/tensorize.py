@@ -88,7 +88,8 @@ STEP = Step(
         Setting(
             "warps",
             PAIR,
-            "a warps split the first factor's free axes, and b the second's. Softmax weights are always the first factor.",
+            "a warps split the first factor's free axes, and b the second's. "
+            "Softmax weights are always the first factor.",
         ),
         Setting(
             "operands",

@@ -66,7 +66,8 @@ def _listed(statement: Statement) -> str:
 
 STEP = Step(
     "tile",
-    "Loops over tiles of a statement's axes, nested as written, inside its earlier loops. Tiles need not divide extents.",
+    "Loops over tiles of a statement's axes, nested as written, inside its earlier loops. "
+    "Tiles need not divide extents.",
     apply,
     "statement",
     takes_axes=True,
@@ -74,7 +75,8 @@ STEP = Step(
         Setting(
             "on",
             word("blocks"),
-            "Spreads the tiles over the grid, outside every serial loop. On a reduction axis that means partial results and a merge.",
+            "Spreads the tiles over the grid, outside every serial loop. "
+            "On a reduction axis that means partial results and a merge.",
         ),
         Setting(
             "reduce",

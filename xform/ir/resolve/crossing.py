@@ -3,11 +3,12 @@
 from dataclasses import dataclass, replace
 
 from xform.errors import XformError
-from xform.ir.expr import Axis, Expr, IndexValue, Op, Read, identity, op
+from xform.ir import index as ix
+from xform.ir.expr import Axis, Cast, Const, Expr, IndexValue, Op, Read, identity, op
 from xform.ir.form import Form, Part
 from xform.ir.index import Index
 from xform.ir.nest import Assign, Buffer
-from xform.ir.regions import span
+from xform.ir.regions import reads_data, span
 from xform.ir.resolve.instance import Instance, Level
 from xform.ir.resolve.scopes import box_axes, unproven
 
@@ -56,7 +57,8 @@ def reduce_across_blocks(instance: Instance) -> Form | None:
             name = instance.draft.declare(Buffer(f"{state.name}:blocks", dtype, shape, "global", fill))
             totals[state.name] = Read(name, tuple(axis.var for axis in (*slot_axes, *kept)), dtype)
         else:
-            instance.draft.write(form.name, start)
+            counts = (node.index for value in divisor for node in value.walk() if isinstance(node, IndexValue))
+            instance.draft.write(form.name, start, next(counts, None))
             totals[state.name] = Read(form.name, origin.store, dtype)
         _contribute(instance, state, totals[state.name], divisor or (), None if slots else "each" if each else "block")
     return None if divisor is not None else _merged(origin, totals, slot_axes)
@@ -107,12 +109,10 @@ def _share(instance: Instance, state: Part, level: Level) -> _Share:
             groups.append(Axis(index.name, running[index.name]))
             touched += level.box[index.name].guards(index.name)
             continue
-        found = span(point[written.name], running, instance.draft.sizes)
-        partial = found is not None and not found.low.names <= instance.draft.sizes
-        groups.append(Axis(f"{written.name}'group", found.width + 1 if found and partial else written.extent))
-        position = groups[-1].var + (found.low if found and partial else 0)
+        group, position, reached = _groups_touched(written, point[written.name], running, instance.draft.sizes)
+        groups.append(group)
         tests.append(op("eq", IndexValue(point[written.name]), IndexValue(position)))
-        touched += [position, written.extent - 1 - position, *([found.high - position] if found and partial else [])]
+        touched += [position, written.extent - 1 - position, *reached]
         point[written.name] = position
     name = instance.draft.declare(Buffer(f"{state.name}:groups", tile.dtype, tuple(axis.extent for axis in groups)))
     target, start = Read(name, tuple(axis.var for axis in groups), tile.dtype), identity(state.combine, tile.dtype)
@@ -125,6 +125,21 @@ def _share(instance: Instance, state: Part, level: Level) -> _Share:
         Assign(label, tuple(dict.fromkeys((*groups, *axes))), target, value, guards, state.combine), level.scope
     )
     return _Share(tuple(groups), target, point, unproven(touched))
+
+
+def _groups_touched(
+    written: Axis, index: Index, running: dict[str, Index], sizes: frozenset[str]
+) -> tuple[Axis, Index, list[Index]]:
+    """An axis over the values that the index takes in one block, each of those values, and guards on them."""
+    name, atom = f"{written.name}'group", index.atom
+    dividend, period = atom.args if atom and atom.kind == "mod" and atom.args[1].names <= sizes else (index, None)
+    found = span(dividend, running, sizes)
+    if found is None or found.low.names <= sizes or (period is not None and ix.nonnegative(found.width + 1 - period)):
+        axis = Axis(name, written.extent)
+        return axis, axis.var, []
+    axis = Axis(name, found.width + 1 if period is None else ix.minimum(found.width + 1, period))
+    position = found.low + axis.var
+    return axis, position if period is None else position % period, [found.high - position]
 
 
 def _holds_whole_groups(instance: Instance) -> bool:
@@ -163,8 +178,17 @@ def _direct_divisor(instance: Instance, origin: Form) -> tuple[Expr, ...] | None
         return None
     match origin.result:
         case Op("div", (total, count)) if total == state.read and state.combine == "sum":
-            return (count,) if not count.reads() and count.variables() <= instance.draft.sizes else None
+            return (count,) if _is_count(count, instance.draft.sizes) else None
     return () if origin.result == state.read else None
+
+
+def _is_count(value: Expr, sizes: frozenset[str]) -> bool:
+    match value:
+        case Const(number):
+            return abs(number) >= 1
+        case Cast(IndexValue(index), "f32" | "f64") | Op("sqrt", (Cast(IndexValue(index), "f32" | "f64"),)):
+            return index.names <= sizes and not reads_data(index)
+    return False
 
 
 def _merged(form: Form, totals: dict[str, Read], slots: tuple[Axis, ...]) -> Form:

@@ -32,7 +32,7 @@ def follow(draft: Draft, statement: Statement, members: Mapping[str, Instance]) 
     for level in levels:
         tilings = tuple(followed[tiling.name] for tiling in level.tilings)
         for tiling in tilings:
-            box = narrowed(box, tiling)
+            box = dict(narrowed(box, tiling))
         own.append(Level(level.scope, box, tilings))
     return Instance(draft, statement, form, own, statement.loops)
 
@@ -107,7 +107,7 @@ def _in_axes_of(draft: Draft, statement: Statement, form: Form, producer: Form, 
         (stored.names & theirs, index.names & ours)
         for stored, index in zip(producer.store, read.subscripts, strict=True)
     ]
-    new, old, run = {axis}, set(), range(0)
+    new, old, run = {axis}, set[str](), range(0)
     while True:
         touched = [at for at, (a, b) in enumerate(uses) if a & new or b & old]
         if not touched or run == range(touched[0], touched[-1] + 1):
@@ -142,7 +142,8 @@ def _in_axes_of(draft: Draft, statement: Statement, form: Form, producer: Form, 
     form = form.reindexed(Reindex(tuple(values), axes, tuple(values.values()), None, unproven(guards)))
     if form.grouping and any(not part.state or part.repair is not None for part in form.parts):
         raise XformError(
-            f"{form.name} would have to regroup the tiles of {producer.name}, which only sum, mean, max and min can do; "
+            f"{form.name} would have to regroup the tiles of {producer.name}, which only sum, mean, "
+            "max and min can do; "
             "leave it in a launch of its own"
         )
     before = [index.substitute(values) for index in subscripts]

@@ -1,6 +1,7 @@
 """Puts a draft's assignments in order, and its buffers in the loops that use them."""
 
 import heapq
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -23,7 +24,7 @@ class _Freezer:
     def __init__(self, draft: Draft) -> None:
         self.draft = draft
         self.items: dict[Scope, list[Item]] = {scope: [] for scope in draft.scopes}
-        self.after: dict[Item, set[Item]] = {item: set() for item in (*draft.works, *draft.scopes)}
+        self.after: dict[Item, set[Item]] = defaultdict(set)
         self.homes: dict[str, Scope] = {}
         self.writes: dict[Scope, set[str]] = {scope: set() for scope in draft.scopes}
         for scope in draft.scopes:

@@ -13,8 +13,7 @@ from xform.ir.form import Form, Part
 from xform.ir.index import Index
 from xform.ir.nest import Assign, Buffer
 from xform.ir.program import Loop, Statement
-from xform.ir.regions import span
-from xform.ir.resolve.masks import needed_where
+from xform.ir.resolve.masks import highest, needed_where
 from xform.ir.resolve.scopes import Box, Draft, Range, Scope, Work, box_axes, unproven
 
 
@@ -144,8 +143,8 @@ class Instance:
     def somewhere(self, guards: list[Index], positions: dict[str, Index], box: Box) -> list[Index]:
         """Guards on the loops' variables that hold if the given ones hold at any point of the box."""
         running = {name: reach.extent for name, reach in box.items()}
-        spans = (span(guard.substitute(positions), running, self.draft.sizes) for guard in guards)
-        return [found.high for found in spans if found]
+        highs = (highest(guard.substitute(positions), running, self.draft.sizes) for guard in guards)
+        return [high for high in highs if high is not None]
 
     def update(self, state: Part) -> None:
         level, tile = self.levels[self.inner], self.tiles[state.name]

@@ -23,6 +23,7 @@ from xform.ir.resolve.staging import place_copies
 from xform.ir.verify import verify_launch
 
 MOST_ASSIGNMENTS = 4096  # in a launch
+MOST_UNROLLED = 1024  # further copies of them
 
 
 @dataclass(frozen=True)
@@ -123,9 +124,9 @@ class _Builder:
         # Readers come after what they read, so going backwards finds all of a tensor's readers in place.
         for name in sorted(names, key=order.__getitem__, reverse=True):
             self.serve(name, producers.get(name))
-            member = self.members.get(name)
-            if member and not (member.crossing or member.form.grouping):
-                member.store(hand_to_consumers(member))
+            writer = self.members.get(name)
+            if writer and not (writer.crossing or writer.form.grouping):
+                writer.store(hand_to_consumers(writer))
             if len(self.draft.works) > MOST_ASSIGNMENTS:
                 raise XformError(
                     f"recomputing {name} takes this launch past the limit of {MOST_ASSIGNMENTS} assignments"
@@ -203,10 +204,24 @@ class _Builder:
 
     def piece(self) -> Piece:
         body, buffers = freeze(self.draft)
+        if _unrolled(body) - len(self.draft.works) > MOST_UNROLLED:
+            raise XformError(
+                f"unrolling would add more than the limit of {MOST_UNROLLED} assignments to the launch of "
+                f"{self.group.host.name}; give a smaller by=n"
+            )
         launch = Launch(self.group.host.name, tuple(self.grid), body, buffers, self.group.host.launch)
         read = frozenset(read.tensor for assign in assigns(body) for read in assign.value.reads())
         verify_launch(launch, self.draft.sizes)
         return Piece(launch, self.draft.written, read - self.draft.private.keys(), frozenset(self.spare))
+
+
+def _unrolled(nodes: tuple[Node, ...]) -> int:
+    """How many assignments the device's compiler sees."""
+
+    def copies(loop: For) -> int:
+        return 1 if loop.marks.unroll is None else loop.marks.unroll or max((loop.stop - loop.start).value or 1, 1)
+
+    return sum(copies(node) * _unrolled(node.body) if isinstance(node, For) else 1 for node in nodes)
 
 
 @lru_cache(maxsize=1024)

@@ -9,10 +9,11 @@ from xform.ir.expr import Cast, Const, Expr, IndexValue, Op, Read, as_guards, id
 from xform.ir.form import Form, Part
 from xform.ir.index import Index
 from xform.ir.program import Source
-from xform.ir.regions import reads_data
+from xform.ir.regions import Running, reads_data, span
 
 _NEVER = ix.const(-1)
 _DEEPEST = 24  # definitions looked through
+_LONGEST_GUARD = 1000  # characters of its key
 
 
 def needed_where(source: Source, form: Form, state: Part) -> list[Index]:
@@ -33,7 +34,11 @@ def bounds(name: str, stop: Index, guards: Iterable[Index]) -> tuple[Index, Inde
     """The iterations of a loop in which all guards can be >= 0."""
     start = ix.const(0)
     for guard in guards:
-        line = guard.split(name)
+        if sides := _either(guard):
+            starts, stops = zip(*(bounds(name, stop, [side]) for side in sides), strict=True)
+            start, stop = ix.maximum(start, ix.minimum(*starts)), ix.maximum(*stops)
+            continue
+        line = _undivided(guard, name).split(name)
         if line is None or line[0].value is None:
             continue
         slope, rest = line[0].value, line[1]
@@ -42,6 +47,44 @@ def bounds(name: str, stop: Index, guards: Iterable[Index]) -> tuple[Index, Inde
         elif slope < 0:
             stop = ix.minimum(stop, rest // -slope + 1)
     return start, stop
+
+
+def highest(guard: Index, running: Running, sizes: frozenset[str]) -> Index | None:
+    """At least the guard's largest value while these variables run."""
+    if sides := _either(guard):
+        first, second = (highest(side, running, sizes) for side in sides)
+        return None if first is None or second is None else ix.maximum(first, second)
+    found = span(guard, running, sizes)
+    return found.high if found else None
+
+
+def _undivided(guard: Index, name: str) -> Index:
+    """The same guard, with a lone division of the variable multiplied out."""
+    for monomial, sign in guard.terms:
+        if len(monomial) == 1 and abs(sign) == 1 and monomial[0].kind == "div" and name in monomial[0].names:
+            (dividend, divisor), rest = monomial[0].args, guard - ix.of(monomial[0]) * sign
+            if ix.nonnegative(divisor):
+                return rest * divisor + (dividend if sign > 0 else divisor - 1 - dividend)
+    return guard
+
+
+def _either(guard: Index) -> tuple[Index, ...]:
+    """max(a, b) is >= 0 where a is or b is."""
+    return guard.atom.args if guard.atom is not None and guard.atom.kind == "max" else ()
+
+
+def _implied(condition: Expr, holds: bool) -> list[Index]:
+    """Indices that are all >= 0 wherever the condition equals `holds`."""
+    match condition:
+        case Op("not", (inner,)):
+            return _implied(inner, not holds)
+        case Op("and" | "or" as name, (a, b)):
+            left, right = _implied(a, holds), _implied(b, holds)
+            if (name == "and") == holds:
+                return left + right
+            either = (ix.maximum(x, y) for x in left[:2] for y in right[:2])
+            return [guard for guard in either if len(guard.key) < _LONGEST_GUARD]
+    return as_guards(condition, holds)[0]
 
 
 class _Search:
@@ -63,7 +106,7 @@ class _Search:
                 yes, no = self.guards(chosen, depth), self.guards(other, depth)
                 if _NEVER in yes or _NEVER in no:
                     kept = yes if _NEVER in no else no
-                    return as_guards(self.spelled_out(condition, depth), _NEVER in no)[0] + kept
+                    return _implied(self.spelled_out(condition, depth), _NEVER in no) + kept
                 return [guard for guard in yes if guard in no]
             case Op("add", (a, b)) if math.isinf(self.neutral):
                 return self.guards(a, depth) + self.guards(b, depth)

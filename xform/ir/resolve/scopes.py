@@ -152,9 +152,9 @@ class Draft:
         (self.written if buffer.space == "global" else self.private)[name] = replace(buffer, name=name)
         return name
 
-    def write(self, tensor: str, fill: float | int | None = None) -> None:
+    def write(self, tensor: str, fill: float | int | None = None, divisor: Index | None = None) -> None:
         stored = self.source.tensors[tensor]
-        self.written[tensor] = Buffer(tensor, stored.dtype, stored.shape, "global", fill)
+        self.written[tensor] = Buffer(tensor, stored.dtype, stored.shape, "global", fill, divisor=divisor)
 
     def add(self, work: Work) -> None:
         self.works.append(work)
