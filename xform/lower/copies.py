@@ -39,8 +39,8 @@ def choose_instructions(block: Block, body: Body) -> Body:
                     return (_shared_by_cluster(block, TensorCopy(replace(work.assign, value=source), box, True), body),)
                 block.note(f"{target.tensor} is not copied by TMA: {box}")
             if block.target.async_copy and work.layout is not None:
-                if copy_width(block, work) * block.item_bytes(source) >= 4:
-                    return (AsyncCopy(work.assign, work.layout),)
+                if (width := copy_width(block, work)) * block.item_bytes(source) >= 4:
+                    return (AsyncCopy(work.assign, work.layout, width),)
                 block.note(f"{target.tensor} is copied an element at a time: its rows are not aligned")
         elif block.target.tensor_copy and source.tensor in block.tiles and target.tensor not in block.private:
             axes = {axis.name for axis in work.assign.axes if axis.extent != 1}
@@ -55,7 +55,7 @@ def choose_instructions(block: Block, body: Body) -> Body:
     return expand(body, rule)
 
 
-def copy_width(block: Block, copy: Map | AsyncCopy) -> int:
+def copy_width(block: Block, copy: Map) -> int:
     """The elements that each instruction moves, along the tile's minor axis."""
     found, moving = copied(block, copy.assign), by_stride(copy.assign.target, copy.assign.axes)
     assert found and copy.layout is not None

@@ -109,6 +109,7 @@ class AsyncCopy(Work):
     """cp.async. Its writes appear at the `Wait` that names its buffer."""
 
     layout: Layout
+    width: int  # in elements; settled once, because the proof may not survive a shift to another iteration
 
 
 @dataclass(frozen=True, eq=False)

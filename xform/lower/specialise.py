@@ -89,12 +89,16 @@ def _uses(nest: Nest) -> tuple[set[str], set[str]]:
     """The sizes that tiles need whole or that subscripts divide by, and those that alignment depends on."""
     whole: set[str] = set()
     innermost = {name for buffer in nest.buffers for extent in buffer.shape[-1:] for name in extent.names}
+    shapes = {buffer.name: buffer.shape for buffer in nest.buffers}
     for launch in nest.launches:
         whole.update(name for buffer in private_buffers(launch) for extent in buffer.shape for name in extent.names)
         for assign in assigns(launch.body):
             whole.update(name for axis in assign.axes for name in axis.extent.names)
             for access in (assign.target, *assign.value.reads()):
                 innermost.update(name for subscript in access.subscripts[-1:] for name in subscript.names)
+                if any(atom.kind == "mod" for subscript in access.subscripts[-1:] for atom in subscript.atoms()):
+                    # Merged axes run on through several dimensions.
+                    innermost.update(name for extent in shapes.get(access.tensor, ())[1:] for name in extent.names)
                 for atom in (atom for subscript in access.subscripts for atom in subscript.all_atoms()):
                     if atom.kind in ("div", "mod"):
                         whole |= atom.args[1].names

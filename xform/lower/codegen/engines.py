@@ -9,7 +9,7 @@ from xform.lower.block import BLOCK
 from xform.lower.codegen.maps import padded
 from xform.lower.codegen.transfers import Held, located
 from xform.lower.codegen.writer import Writer
-from xform.lower.copies import copy_width, piece_corner, piece_count
+from xform.lower.copies import piece_corner, piece_count
 from xform.lower.ops import Acquire, AsyncCopy, Fill, Release, Ring, RingUse, TensorCopy
 from xform.lower.plan import TensorMapArgument
 from xform.lower.rings import BARRIER_BYTES
@@ -19,7 +19,7 @@ from xform.targets.layout import Fragment, first_holder
 
 def write_async_copy(out: Writer, copy: AsyncCopy) -> None:
     block, layout = out.block, copy.layout
-    width, axes = copy_width(block, copy), list(layout)
+    width, axes = copy.width, list(layout)
     assign, padding = padded(out, copy.assign, layout)
     # A condition that is known to fail leaves no read, but the tile must still be zeroed.
     source, conditions = copied(block, assign) or copied(block, copy.assign) or (assign.target, [])
