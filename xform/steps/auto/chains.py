@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from xform.ir.expand import form_of
 from xform.ir.expr import FUNCTIONS, Op, Read
 from xform.ir.nest import For, walk
 from xform.ir.program import Statement
@@ -30,6 +31,7 @@ def schedule_chain(
     now = writer.now(group)
     found = products_of(now)
     tuned = bool(found) and all(tiling.rows in tile_sides(writer, now, product) for product in found)
+    tuned &= any(stage.loop in (loop, *inner_loops) for stage in writer.program.stages)
     tuned &= not any(statement.matrix for statement in group.statements)
     tensorize(writer, group, tiling.warps if tuned else None, rounded)
     for each in (*inner_loops, loop):
@@ -44,20 +46,26 @@ def _tiling(group: Group, host: Statement, rows: Axes, columns: Axes, rounded: P
     feeders = [product for product in found if product.part.label != host.name]
     if rounded is None and not any(product.dtype for product in found):
         return table.SCALAR_CHAINS[min(economy + bool(rows), len(table.SCALAR_CHAINS) - 1)]
-    if economy > 1:
+    if economy > 2:
         return table.LAST_RESORT
     depths = [depth for p in feeders if (depth := group.features(p.statement, p.summed)) <= table.LONGEST_WHOLE_AXIS]
     widest = max(group.features(host, columns[-1:]), *depths, 0)
     height, busy = group.lengths(host)[rows[-1]] if rows else 1, _is_busy(group, host, rows)
+    tall = next(row.rows for row in reversed(choices.chains) if row.rows > choices.short_chains[0].rows)
+    blocks = group.count(axis.extent for axis in form_of(host).axes if axis.name not in columns) // tall
+    short = height <= choices.short_chains[0].rows or 2 * blocks <= group.target.processors or economy > 1
+    for loop in (loop for loop in host.loops if loop.axis in rows[-1:]):
+        short = group.length(loop.size) <= choices.short_chains[0].rows or economy > 1
     plain = not busy and not group.written_host and len(group.statements) <= 2
     fitting = (
         row
-        for row in (choices.chains if height > choices.short_chains[0].rows and not economy else choices.short_chains)
+        for row in (choices.short_chains if short else choices.chains)
         if widest <= row.columns and (row.rows & row.rows - 1 == 0 or (plain and -height % row.rows <= height / 8))
     )
     best = next(fitting, choices.short_chains[-1])
     share = max(len(feeders), 2 if busy or economy else 1)
-    return replace(best, step=max(best.step // share // 16, 1) * 16)
+    # Only a softmax between the products is worth overlapping with them.
+    return replace(best, step=max(best.step // share // 16, 1) * 16, modulo=best.modulo and bool(host.online))
 
 
 def _is_busy(group: Group, host: Statement, rows: Axes) -> bool:
@@ -81,7 +89,8 @@ def _tile(writer: Writer, group: Group, host: str, rows: Axes, columns: Axes, ti
     sizes |= dict.fromkeys(rows[-1:], tiling.rows)
     if group.features(statement, columns[-1:]) > tiling.columns:
         sizes[columns[-1]] = tiling.columns
-    if split and not statement.loops and (piece := piece_length(group, tiling, trips(lengths, sizes), lengths[key])):
+    split &= not statement.loops and (not rows or lengths[rows[-1]] <= table.TALLEST_SPLIT)
+    if split and (piece := piece_length(group, tiling, trips(lengths, sizes), lengths[key])):
         sizes[key] = piece
     writer.spread(host, sizes)
     return str(writer.serial(host, dict.fromkeys(outer, 1) | {key: tiling.step}))

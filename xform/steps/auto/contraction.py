@@ -14,6 +14,7 @@ from xform.steps.auto.products import (
     Product,
     in_memory_order,
     inputs_behind,
+    is_aligned,
     mark,
     merge,
     piece_length,
@@ -176,7 +177,7 @@ def _finish(writer: Writer, group: Group, host: str, loops: list[str], tiling: T
     tuned &= not any(statement.matrix for statement in group.statements)
     tensorize(writer, group, tiling.warps if tuned else None)
     for loop in loops:
-        writer.pipeline(loop, tiling.depth)
+        writer.pipeline(loop, max(tiling.depth // len(loops), min(tiling.depth, 2)))
     if tuned and main.dtype:
         mark(writer, host, loops[0], tiling)
 
@@ -199,10 +200,17 @@ def _block_sizes(product: Product, tiling: Tiling) -> dict[str, int]:
 
 def _candidates(group: Group, product: Product, economy: int) -> list[Tiling]:
     rows = table.MATRIX[group.target.name].products if product.dtype else table.SCALAR_PRODUCTS
-    if economy > 1:
+    if economy > 2:
         return [table.LAST_RESORT]
-    if economy or product.part.value.dtype != "f32":
-        rows = tuple(replace(row, depth=2) for row in rows if row.rows * row.columns <= 64 * 128)
+    if economy > 1 or product.part.value.dtype != "f32":
+        rows = tuple(row for row in rows if row.rows * row.columns <= 64 * 128)
+    if economy:
+        rows = tuple(replace(row, depth=max(row.depth // 2, 2)) for row in rows)
+    if product.dtype and not all(is_aligned(group, read) for read in group.inputs(product.operands)):
+        # Such copies go through registers an element at a time, and leave room for few accumulators.
+        rows = tuple(replace(row, step=32) for row in rows if row.rows * row.columns <= 64 * 128)
+    elif not all(at.name for read in product.operands for at in read.subscripts) or group.producers(product.statement):
+        rows = tuple(row for row in rows if not row.teams)  # only TMA can feed two teams
     share = 1 << (sum(other.part.state for other in products_of(group)) - 1).bit_length()
     narrowed = (replace(row, columns=max(row.columns // share, 32)) for row in rows)
     return [replace(row, rate=row.rate * _NARROW) if share > 1 and row.columns < 128 else row for row in narrowed]

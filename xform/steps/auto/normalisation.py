@@ -72,10 +72,12 @@ def _held(group: Group, host: str, grains: dict[str, Index], row: int, writer: W
     fits &= row * at_once * sum(map(group.item_bytes, held)) <= table.LARGEST_HELD_BYTES
     # Gains and biases are loaded once for many rows, which then come through a pipeline.
     axis, turns = next((axis for axis in sizes if sizes[axis] < lengths[axis]), None), 1
-    flowing = row * at_once * sum(map(group.item_bytes, streams))
-    if axis and common and fits and 0 < flowing <= 2 * table.TILE_BYTES and not (statement.loops or writer.economy):
-        spare = trips(lengths, sizes) // ((table.RESIDENT_BLOCKS - 1) * group.target.processors)
-        turns = power_below(min(table.REUSE // at_once, spare, lengths[axis] // sizes[axis]))
+    row_bytes = row * sum(map(group.item_bytes, streams))
+    if axis and common and fits and 0 < row_bytes <= 2 * table.TILE_BYTES and not (statement.loops or writer.economy):
+        fewer = sizes | {axis: max(sizes[axis] // 2, 1)}
+        spare = trips(lengths, fewer) // ((table.RESIDENT_BLOCKS - 1) * group.target.processors)
+        turns = power_below(min(table.REUSE, spare, lengths[axis] // fewer[axis]))
+        sizes = fewer if turns > 1 else sizes
     blocks: dict[str, int | Index] = {name: sizes.get(name, grain) for name, grain in grains.items()}
     writer.spread(host, blocks | ({axis: sizes[axis] * turns} if axis else {}))
     loop = writer.serial(host, {axis: sizes[axis]}) if axis and turns > 1 else None
@@ -85,7 +87,7 @@ def _held(group: Group, host: str, grains: dict[str, Index], row: int, writer: W
         writer.stage(streams, loop, host)
         if held:
             writer.do("stage", *held, at=loop, **{"in": "registers"})
-        writer.pipeline(loop, 1 + 2 * table.TILE_BYTES // max(flowing, table.TILE_BYTES))
+        writer.pipeline(loop, 3 if row_bytes * math.prod(sizes.values()) <= table.TILE_BYTES else 2)
     elif fits:
         writer.stage(held, None, host, "registers")
 

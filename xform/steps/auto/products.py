@@ -117,6 +117,14 @@ def piece_length(group: Group, tiling: Tiling, blocks: int, length: int) -> int 
     return max(power_above(-(-length // pieces)), table.SHORTEST_PIECE)
 
 
+def is_aligned(group: Group, read: Read) -> bool:
+    """Whether it is likely to be copied in pieces of at least four bytes."""
+    shape, last = group.program.source.tensors[read.tensor].shape, read.subscripts[-1]
+    merged = last.atom is not None and last.atom.kind == "mod"
+    row = group.count(shape[1:] if merged else shape[-1:], features=True)
+    return group.item_bytes(read.tensor) >= 4 or (row % 2 == 0 and last.constant % 2 == 0)
+
+
 def inputs_behind(group: Group, reads: Sequence[Read]) -> list[str]:
     """The global tensors that these reads are of, or that elementwise statements compute them from."""
     names = [read.tensor for read in group.inputs(reads)]
@@ -173,10 +181,12 @@ def mark(writer: Writer, host: str, loop: str, tiling: Tiling) -> None:
         writer.attempt("order-blocks", host, group=tiling.group)
     grid = [loop for loop in writer.statement(host).loops if loop.blocks]
     if tiling.cluster > 1 and len(grid) > 1 and all(loop.marks.cluster == 1 for loop in grid):
-        # An odd row of tiles is paired with blocks that do nothing useful.
-        extent = next(each.extent for each in writer.launch(host).grid if each.name == grid[-2].name)
-        if (rows := Group(writer.history, frozenset()).length(extent)) % tiling.cluster == 0 or rows > 16:
-            writer.attempt("cluster", grid[-2].name, size=tiling.cluster)
+        # An odd number of tiles is filled up with blocks that do nothing useful.
+        sizes = Group(writer.history, frozenset())
+        counts = {each.name: sizes.length(each.extent) for each in writer.launch(host).grid}
+        even = [each.name for each in grid[-2:] if counts[each.name] % tiling.cluster == 0 or counts[each.name] > 16]
+        if even:
+            writer.attempt("cluster", even[0], size=tiling.cluster)
     if tiling.persistent:
         writer.attempt("persist", host)
     if tiling.teams and grid:

@@ -16,7 +16,7 @@ from xform.steps.interpreter import History
 SCHEDULERS: tuple[Scheduler, ...] = tuple(
     module.SCHEDULER for module in (attention, contraction, normalisation, reduction, resize, transpose, pointwise)
 )
-_STRICTEST_ECONOMY = 2
+_STRICTEST_ECONOMY = 3
 
 
 @dataclass(frozen=True)

@@ -90,6 +90,7 @@ LAST_RESORT = Tiling(64, 64, 16, depth=1)  # when shared memory suffices for not
 
 LONGEST_WHOLE_AXIS = 256  # of a product: a longer one is tiled
 SHORTEST_SPLIT, SHORTEST_PIECE = 2048, 512  # of a product's sum that is split over blocks
+TALLEST_SPLIT = 256  # rows of a chain whose sum may be split
 RESIDENT_BLOCKS = 4  # on a processor, for work that only moves memory
 
 TILE_BYTES = 16 * 1024  # of the widest tensor, in a block that only moves memory: four loads a thread
