@@ -90,3 +90,11 @@ def test_a_tile_too_large_for_shared_memory_spills_and_says_so():
     sizes = {"M": 2, "N": 50000}
     function, _ = check(text, "tile Z m=1 on=blocks; fuse Y at=Z.m", sizes, target="sm_80", backend="sim")
     assert any("spills to global scratch" in note for note in function.plan(sizes).notes)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("magnitude", [30, 3000, 15000])
+def test_huge_scores_pick_the_best_key(target, magnitude):
+    rng = np.random.default_rng(0)
+    q, y = ((rng.standard_normal((70, 64)).clip(-4, 4) * magnitude).astype("f2") for _ in "qy")
+    check(ATTENTION, FLASH, {"M": 70, "N": 70, "K": 64}, target=target, backend="sim", Q=q, Y=y)

@@ -78,6 +78,16 @@ def _approximated(node: Expr) -> Expr:
     return node
 
 
+def _in_one_rounding(x: Expr, scale: float, shift: Expr) -> Expr:
+    """x * scale - shift, for a shift that is the largest x * scale, rounded.
+
+    Past 2**22 that rounding alone could overflow the exponential. There both terms are damped, which mixes only
+    those x that lie within a few dozen roundings of the largest.
+    """
+    damping = op("damping", shift)
+    return op("fma", x, scaled(damping, scale), op("neg", op("mul", shift, damping)))
+
+
 def _sink_scales(block: Block, ops: Body, writers: Counter[str], readers: Counter[str]) -> Body:
     """Where a running maximum is taken of scaled products, take it of the products, and scale in the exponent."""
     maps = [work for work in ops if isinstance(work, Map)]
@@ -103,7 +113,7 @@ def _sink_scales(block: Block, ops: Body, writers: Counter[str], readers: Counte
             case Op("exp2", (Op("mul", (Op("sub", (x, shift)), Const(c))),), "f32"):
                 inner, scale = split_scale(x)
                 if is_moderate(inner) and c > 0:
-                    return op("exp2", op("fma", inner, Const(scale * c, "f32"), op("neg", scaled(shift, c))))
+                    return op("exp2", _in_one_rounding(inner, scale * c, scaled(shift, c)))
         return _folded(node)
 
     def rewritten(work: Operation) -> Operation:

@@ -62,10 +62,10 @@ class _Masker:
     def _vanishes(self, value: Expr, scores: Expr) -> bool:
         """Whether the value is 0 where the scores are -inf."""
         match value:
-            case Op(
-                "exp2", (Op("mul", (Op("sub", (x, shift)), Const(c))) | Op("fma", (x, Const(c), Op("neg", (shift,)))),)
-            ):
-                return c > 0 and split_scale(x)[0] == scores and self._above_lowest(split_scale(shift)[0])
+            case Op("exp2", (Op("mul", (Op("sub", (x, shift)), Const(c))),)):
+                return c > 0 and split_scale(x)[0] == scores and self._above_lowest(shift)
+            case Op("exp2", (Op("fma", (x, _, Op("neg", (Op("mul", (shift, Op("damping"))),)))),)):
+                return x == scores and self._above_lowest(split_scale(shift)[0])
         return False
 
     def _above_lowest(self, shift: Expr) -> bool:

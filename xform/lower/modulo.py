@@ -99,7 +99,10 @@ def _cost(block: Block, op: Operation) -> tuple[str, float]:
 
 
 def _arithmetic(block: Block, work: Map) -> int:
-    nodes = [node.name for node in work.assign.value.walk() if isinstance(node, Op) and node.dtype in ("f32", "f64")]
+    """The instructions for each element, without those that a whole row or column shares."""
+    axes = {axis.name for axis in work.assign.axes if axis.extent != 1}
+    real = (node for node in work.assign.value.walk() if isinstance(node, Op) and node.dtype in ("f32", "f64"))
+    nodes = [node.name for node in real if axes <= node.variables()]
     slow = sum(name in (*FUNCTIONS, "div", "pow", "fast_tanh") and name not in _CHEAP for name in nodes)
     narrows = block.item_bytes(work.assign.target) == 2
     return (

@@ -109,6 +109,12 @@ XF_DEVICE xf_i64 xf_pow(xf_i64 x, xf_i64 y) {
   return result;
 }
 
+// The largest power of two, up to 1, that brings x below 2 to the 23.
+XF_DEVICE float xf_damping(float x) {
+  const xf_u32 inverse = 0x8a000000u - (xf_bits_of(x) & 0x7f800000u);
+  return xf_bits_f32(inverse < 0x3f800000u ? inverse : 0x3f800000u);
+}
+
 XF_DEVICE float xf_sigmoid(float x) { return xf_reciprocal(1 + xf_exp(-x)); }
 XF_DEVICE double xf_sigmoid(double x) { const double small = xf_exp(-xf_abs(x)); return (x < 0 ? small : 1) / (1 + small); }
 
