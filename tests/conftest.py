@@ -18,3 +18,12 @@ def pytest_runtest_setup(item):
 
         if reason := why_no_gpu():
             pytest.skip(reason)
+
+
+@pytest.fixture
+def scratch(tmp_path, monkeypatch):
+    """An empty current folder, with the user's own folders inside it."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    monkeypatch.delenv("FORCE_COLOR", raising=False)
+    return tmp_path

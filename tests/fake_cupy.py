@@ -39,6 +39,9 @@ class Array:
     def fill(self, value):
         self.values.fill(value)
 
+    def sum(self):
+        return self.values.sum()
+
 
 @dataclass
 class Launch:
@@ -74,6 +77,7 @@ class Function:
         launch = Launch(self.name, *grid, *block, list(map(as_bytes, arguments)), shared_mem, handle, self.cupy.device)
         self.cupy.launches.append(launch)
         self.cupy.execute(launch)
+        self.cupy.clock += self.cupy.milliseconds(launch)
 
 
 class CuPy:
@@ -85,13 +89,17 @@ class CuPy:
         self.device, self.launches, self.modules, self.maps = 0, [], [], []
         self.stream = SimpleNamespace(ptr=0, is_capturing=lambda: False)
         self.execute = lambda launch: None
+        self.clock, self.milliseconds = 0.0, lambda launch: 1.0  # a made-up time, which only launches advance
         self.cuda = SimpleNamespace(
             Device=self._device,
+            Event=self._event,
+            get_elapsed_time=lambda start, stop: stop.time - start.time,
             Stream=SimpleNamespace(from_external=lambda foreign: SimpleNamespace(ptr=foreign.__cuda_stream__()[1])),
             get_current_stream=lambda: self.stream,
             driver=SimpleNamespace(occupancyMaxActiveBlocksPerMultiprocessor=lambda function, threads, shared: 3),
             runtime=SimpleNamespace(
                 is_hip="gcnArchName" in cards[0],
+                deviceSynchronize=lambda: None,
                 getDevice=lambda: self.device,
                 setDevice=lambda number: setattr(self, "device", number),
                 getDeviceProperties=cards.__getitem__,
@@ -112,6 +120,17 @@ class CuPy:
             yield
         finally:
             self.device = before
+
+    def _event(self):
+        event = SimpleNamespace(record=lambda: setattr(event, "time", self.clock))
+        return event
+
+    def ones(self, shape, dtype):
+        return Array(np.ones(1, dtype), self.device)  # only its sum is taken
+
+    def RawKernel(self, source, name):
+        assert f"void {name}(" in source
+        return lambda grid, block, arguments: None
 
     def empty(self, shape, dtype):
         values = np.empty(shape, dtype)

@@ -97,8 +97,9 @@ def _entry(read: Reader, waiting: list[str]) -> str:
 
 
 def _terminal(workspace: Workspace) -> Reader:
-    first = PromptSession[str](completer=Completions(workspace), output=create_output(always_prefer_tty=True))
-    more = PromptSession[str](output=first.output)
+    output = create_output(always_prefer_tty=True)
+    first = PromptSession[str](completer=Completions(workspace), complete_while_typing=False, output=output)
+    more = PromptSession[str](output=output)
     return lambda prompt: (first if prompt == PROMPT else more).prompt(prompt)
 
 

@@ -1,5 +1,7 @@
 """What the REPL prints when the state changes."""
 
+import textwrap
+
 from rich.table import Table
 from rich.text import Text
 
@@ -9,6 +11,8 @@ from xform.tools.problem import format_sizes
 from xform.tools.repl.state import State
 from xform.tools.show import nest_text
 from xform.tools.terminal import console, counted, diff_text
+
+_GAP, _HANGING = 3, 10
 
 
 def print_change(before: State, after: State) -> None:
@@ -58,6 +62,16 @@ def _notes(state: State) -> list[str]:
     return [*state.history.notes, *state.plan.notes]
 
 
+def _folded(text: Text, width: int) -> Text:
+    """Long lines go on further in, so that the loops' indentation still shows."""
+    folded = []
+    for line in text.split():
+        style = line.spans[0].style if line.spans else line.style
+        pieces = textwrap.wrap(line.plain, max(width, 2 * _HANGING), subsequent_indent=" " * _HANGING)
+        folded += [Text(piece, style) for piece in pieces]
+    return Text("\n").join(folded)
+
+
 def _print_beside(nest: Text, before: State, after: State) -> None:
     old, new = (findings.totals(state.plan, state.problem.sizes) for state in (before, after))
     figures = {
@@ -70,9 +84,9 @@ def _print_beside(nest: Text, before: State, after: State) -> None:
         out.print(nest)
         out.print(", ".join(f"{name} {value}" for name, value in figures.items()))
         return
-    grid = Table.grid(padding=(0, 3), expand=True)
+    grid = Table.grid(padding=(0, _GAP), expand=True)
     grid.add_column(ratio=1, overflow="fold")
     grid.add_column(no_wrap=True)
     side = Text("\n").join(Text.assemble((name, "dim"), "\n  ", (value, "cyan")) for name, value in figures.items())
-    grid.add_row(nest, side)
+    grid.add_row(_folded(nest, out.width - max(map(len, side.plain.splitlines())) - _GAP), side)
     out.print(grid, soft_wrap=False)

@@ -24,12 +24,10 @@ class Candidate:
 
 def candidates(schedule: Schedule) -> list[Candidate]:
     """The first takes every first value. A choice that is passed to a sequence is one choice, wherever it is used."""
-    choices = {
-        id(choice): (option.key, choice)
-        for s in schedule.steps
-        for option in s.options
-        for choice in _outermost(option.value)
-    }
+    choices: dict[int, tuple[str, Choice]] = {}
+    for option in (option for step in schedule.steps for option in step.options):
+        for choice in _outermost(option.value):
+            choices.setdefault(id(choice), (option.key, choice))
     found: dict[str, Candidate] = {}
     count = 1
     for _, choice in choices.values():
