@@ -98,3 +98,8 @@ def test_huge_scores_pick_the_best_key(target, magnitude):
     rng = np.random.default_rng(0)
     q, y = ((rng.standard_normal((70, 64)).clip(-4, 4) * magnitude).astype("f2") for _ in "qy")
     check(ATTENTION, FLASH, {"M": 70, "N": 70, "K": 64}, target=target, backend="sim", Q=q, Y=y)
+
+
+def test_a_target_may_lack_an_axis_that_a_guard_pins():
+    text = kernel("(X: f32[M, 1, N]) -> (Y: f32[1, N], Z: f32[1, N])", "Y[j, n] = sum(m, X[m, j, n])", "Z = Y[::-1, :]")
+    check(text, "tile Y j=32 n=5 on=blocks; fuse Z at=Y.n", target="sm_80", backend="sim")

@@ -9,7 +9,7 @@ from xform.ir.expr import Axis, Read, identity
 from xform.ir.nest import Assign, For, LoopMarks, Node
 from xform.lower.access import by_stride, points
 from xform.lower.block import Block
-from xform.lower.ops import Body, Loop, Map, Operation, Product, expand, products, works
+from xform.lower.ops import Body, Loop, Map, Operation, Product, expand, products, when, works
 
 _POINTS_A_THREAD = 64
 _REUSED_POINTS_A_THREAD = 256  # an outer product holds far fewer values than it has points
@@ -26,8 +26,20 @@ def from_nest(nodes: tuple[Node, ...]) -> Body:
                 loop = Loop(from_nest(node.body), node.name, node.start, node.stop, node.marks)
                 body.append(loop.substitute({loop.name: loop.var}))
         elif all(axis.extent.interval[1] > 0 for axis in node.axes):
-            body.append(Map(replace(node, guards=tuple(g for g in node.guards if not ix.nonnegative(g)))))
+            body += _distinct(replace(node, guards=tuple(g for g in node.guards if not ix.nonnegative(g))))
     return tuple(body)
+
+
+def _distinct(assign: Assign) -> Body:
+    """An axis that a plain target lacks is one of which the guards pass a single value: look for it in a loop."""
+    kept = assign.target.variables()
+    axis = next((a for a in assign.axes if a.name not in kept and a.extent != 1 and not assign.combine), None)
+    if axis is None:
+        return (Map(assign),)
+    loop = Loop((), f"{assign.name}:only:{axis.name}", ix.const(0), axis.extent)
+    inner = replace(assign.substitute({axis.name: loop.var}), axes=tuple(a for a in assign.axes if a != axis))
+    uniform = [guard for guard in inner.guards if not guard.names & {a.name for a in inner.axes}]
+    return (replace(loop, body=when(uniform, _distinct(inner))),)
 
 
 def default_threads(block: Block, body: Body) -> int:
