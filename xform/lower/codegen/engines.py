@@ -105,5 +105,7 @@ def _piece(out: Writer, copy: TensorCopy, number: Index) -> tuple[tuple[Symbol, 
 def _tensor_map(out: Writer, copy: TensorCopy) -> Symbol:
     buffer, tile = out.block.buffers[copy.tensor.tensor], out.block.tiles[copy.tile.tensor]
     name, swizzle = f"{copy.tile.tensor}:map", tile.panel * tile.item_bytes if tile.swizzle else 0
+    while name in out.maps and (out.maps[name].buffer, out.maps[name].box) != (buffer.name, copy.box):
+        name += ":again"  # a tile can come from one tensor and leave for others
     out.maps[name] = TensorMapArgument(name, buffer.name, buffer.dtype, buffer.shape, copy.box, swizzle)
     return Symbol(name)
