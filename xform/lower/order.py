@@ -59,6 +59,10 @@ class _Hinter:
 
     def body(self, body: tuple[Statement, ...]) -> tuple[Statement, ...]:
         self._check(body)
+        if self.request.policy == "ck-v3" and self.loop.marks.depth == 1:
+            self.block.note(
+                f"insert-sched-barrier {self.loop.name}: ck-v3 orders no loads until a pipeline runs them ahead"
+            )
         if self.request.policy in ("default", "ck-v3") and (whole := self._ck_v3(regions(body))):
             return whole
         hinted = self._in_regions(body)

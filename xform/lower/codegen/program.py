@@ -38,11 +38,12 @@ def _set_up(out: Writer) -> None:
     out.add(Let(thread, Call("xf_thread", dtype="i32")))
     out.add(Let(out.lane, thread % block.target.lanes))
     warp = thread // block.target.lanes
-    numbered = _BLOCK_WARP if block.roles else out.warp
-    out.add(Let(numbered, Call("xf_uniform", (warp,), dtype="i32") if block.target.tensor_copy else warp))
+    amd = block.target.vendor == "amd"  # there a uniform value takes a scalar register, and `%` tells LLVM its bits
+    numbered = _BLOCK_WARP if block.roles or amd else out.warp
+    out.add(Let(numbered, Call("xf_uniform", (warp,), dtype="i32") if block.target.tensor_copy or amd else warp))
     warps = block.threads // block.target.lanes
-    if block.roles:
-        out.add(Let(out.warp, numbered % warps if block.teams > 1 else numbered))
+    if block.roles or amd:
+        out.add(Let(out.warp, numbered % warps if block.teams > 1 or amd else numbered))
     if block.teams > 1:
         out.add(Let(TEAM, numbered // warps % block.teams))
     out.add(Let(BLOCK, Call("xf_block", dtype="i32")))
