@@ -1,0 +1,92 @@
+"""What a user would run instead of each script, in PyTorch. Each gets the kernel's own arguments."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+Peers = dict[str, Callable[[], object]]
+_GROUPS, _SOFT_CAP = 32, 50.0
+
+
+def _eager_and_compiled(function: Callable[..., object], *arguments: Tensor) -> Peers:
+    compiled = torch.compile(function, dynamic=False)
+    return {"eager": partial(function, *arguments), "compile": partial(compiled, *arguments)}
+
+
+def _sdpa(*arguments: Tensor, **options: bool) -> Peers:
+    def run(backend: SDPBackend) -> Tensor:
+        with sdpa_kernel(backend):
+            return F.scaled_dot_product_attention(*arguments, **options)
+
+    return {"cudnn": partial(run, SDPBackend.CUDNN_ATTENTION), "flash2": partial(run, SDPBackend.FLASH_ATTENTION)}
+
+
+def _with_moments(y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    groups = y.float().reshape(len(y), _GROUPS, -1)
+    return y, groups.mean(-1), (groups * groups).mean(-1)
+
+
+def copy(source: Tensor) -> Peers:
+    return {"copy": partial(torch.empty_like(source).copy_, source)}
+
+
+def matmul(a: Tensor, b: Tensor) -> Peers:
+    return {"cublas": partial(torch.matmul, a, b)}
+
+
+def matmul_bias_gelu(a: Tensor, b: Tensor, bias: Tensor) -> Peers:
+    peers = _eager_and_compiled(lambda a, b, bias: F.gelu(a @ b + bias, approximate="tanh"), a, b, bias)
+    return {"cublaslt": partial(torch._addmm_activation, bias, a, b, use_gelu=True), **peers}
+
+
+def matmul_moments(a: Tensor, b: Tensor) -> Peers:
+    return _eager_and_compiled(lambda a, b: _with_moments(a @ b), a, b)
+
+
+def conv_moments(x: Tensor, filters: Tensor, bias: Tensor) -> Peers:
+    return {"eager": lambda: _with_moments(F.conv2d(x, filters, bias, padding=1))}
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor) -> Peers:
+    return _sdpa(q, k, v)
+
+
+def attention_causal(q: Tensor, k: Tensor, v: Tensor) -> Peers:
+    return _sdpa(q, k, v, is_causal=True)
+
+
+def attention_decode(q: Tensor, k: Tensor, v: Tensor) -> Peers:
+    return _sdpa(q, k, v, enable_gqa=True)
+
+
+def attention_softcap_window(q: Tensor, k: Tensor, v: Tensor, window: int) -> Peers:
+    def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key <= query) & (query - key < window)
+
+    def capped(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return _SOFT_CAP * torch.tanh(score / _SOFT_CAP)
+
+    mask = create_block_mask(visible, None, None, q.shape[2], k.shape[2], device=q.device)
+    flex = partial(torch.compile(flex_attention, dynamic=False), q, k, v, block_mask=mask, enable_gqa=True)
+    return {"flex": partial(flex, score_mod=capped)}
+
+
+def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Peers:
+    def turned(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        low, high = x.chunk(2, -1)
+        return x * cos + torch.cat([-high, low], -1) * sin
+
+    return _eager_and_compiled(turned, x, cos, sin)
+
+
+def softmax(x: Tensor) -> Peers:
+    return _eager_and_compiled(lambda x: x.softmax(-1), x)
+
+
+def layernorm(x: Tensor, gain: Tensor, bias: Tensor) -> Peers:
+    return _eager_and_compiled(lambda x, gain, bias: F.layer_norm(x, x.shape[-1:], gain, bias), x, gain, bias)

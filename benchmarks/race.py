@@ -1,0 +1,193 @@
+"""Races the bundled scripts and `auto` against PyTorch, and prints a Markdown table. Needs a GPU, CuPy and PyTorch.
+
+Results are checked before anything is timed. The exit status is 1 if one is wrong or a contender does not run.
+"""
+
+import argparse
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from workloads import WORKLOADS, Aim, Workload
+
+import xform
+from xform.backends.device import current_device, why_no_gpu
+from xform.ir.kernel import Kernel
+from xform.tools.timing import METHOD, median_ms
+
+Runs = dict[str, Callable[[], Any]]
+HEADINGS = ("Workload", "Schedule", "ms", "Rate", "Against", "Its ms", "Ratio", "Must", "Goal", "Verdict")
+_AUTO_MUST = Aim(0.9)  # against the hand-written schedule
+_TOLERANCES = {"f16": 0.02, "bf16": 0.1}  # of an element's size plus the output's: the peers round on the way too
+_COPIED_ELEMENTS = 1 << 28
+
+
+@dataclass(frozen=True)
+class Bench:
+    """All that touches the card."""
+
+    random: Callable[[tuple[int, ...], str], Any]
+    widened: Callable[[Any], Any]
+    peers: Callable[..., Runs]  # gets a script's name and its arguments
+    timer: Callable[[Runs], Mapping[str, float]]
+    target: str
+    backend: str = "gpu"
+
+
+@dataclass(frozen=True)
+class Row:
+    cells: tuple[str, ...]
+    failed: bool = False
+
+    def __str__(self) -> str:
+        return f"| {' | '.join(self.cells)} |"
+
+
+def copy_bandwidth(bench: Bench, elements: int = _COPIED_ELEMENTS) -> float:
+    """In bytes a millisecond."""
+    source = bench.random((elements,), "f16")
+    return 2 * source.nbytes / bench.timer(bench.peers("copy", source))["copy"]
+
+
+def race(bench: Bench, name: str, workload: Workload, copy_rate: float, half: str = "f16") -> Iterator[Row]:
+    script = xform.load(workload.script)
+    kernel = script.kernel(_kernel_name(workload, half))
+    arguments = _arguments(bench, kernel, workload.sizes)
+    peers, outputs = _runnable(name, bench.peers(workload.script, *arguments))
+    if not peers:
+        yield _failure(name, "", "no peer ran")
+        return
+    ours: Runs = {}
+    for label, schedule in _schedules(workload, bench.target).items():
+        try:
+            run = partial(script.compile(kernel.name, schedule, bench.target, bench.backend), *arguments)
+            fault = _difference(bench, kernel, _as_tuple(run()), outputs, _TOLERANCES[half])
+        except xform.XformError as error:
+            fault = f"did not run: {str(error).splitlines()[0]}"
+        if fault:
+            yield _failure(name, label, fault)
+        else:
+            ours[label] = run
+    times = bench.timer({**peers, **ours})
+    moved = sum(getattr(array, "nbytes", 0) for array in (*arguments, *outputs))
+    fastest = workload.baseline or min(peers, key=times.__getitem__)
+    comparisons = [("script", fastest, workload.must, workload.goal), ("auto", "script", _AUTO_MUST, Aim())]
+    comparisons += [("ampere", *workload.ampere, Aim())] if workload.ampere else []
+    for label, rival, must, goal in comparisons:
+        if label not in times:
+            continue
+        ms = times[label]
+        share = moved / ms / copy_rate
+        rate = f"{moved / ms / 1e6:.0f} GB/s, {share:.0%} of copy" if workload.memory_bound else ""
+        start = (name, label, f"{ms:.4f}", rate or f"{workload.flops / ms / 1e9:.0f} TFLOP/s", rival)
+        if rival in times:
+            ratio = times[rival] / ms
+            ending = (f"{times[rival]:.4f}", f"{ratio:.2f}x", str(must), str(goal), _verdict(ratio, share, must, goal))
+        else:
+            ending = ("", "", str(must), str(goal), f"{rival} did not run")
+        yield Row((*start, *ending))
+
+
+def _kernel_name(workload: Workload, half: str) -> str:
+    return workload.script if half == "f16" else f"{workload.script}_{half}"
+
+
+def _schedules(workload: Workload, target: str) -> dict[str, str | None]:
+    hopper = target == "sm_90"
+    schedules = {"script": workload.schedule if hopper else None, "auto": "auto"}
+    extra = ["ampere" if workload.ampere and hopper else None, workload.baseline]
+    return schedules | {name: name for name in extra if name}
+
+
+def _arguments(bench: Bench, kernel: Kernel, sizes: Mapping[str, int]) -> list[Any]:
+    return [
+        sizes[p.name] if p.kind == "size" else bench.random(tuple(e.evaluate(sizes) for e in p.shape), p.dtype)
+        for p in kernel.parameters
+    ]
+
+
+def _runnable(name: str, peers: Runs) -> tuple[Runs, tuple[Any, ...]]:
+    """The peers that this PyTorch accepts for the workload, and the first one's outputs."""
+    kept: Runs = {}
+    outputs: tuple[Any, ...] = ()
+    for peer, run in peers.items():
+        try:
+            result = _as_tuple(run())
+        except RuntimeError as error:
+            print(f"{name}: {peer} did not run: {str(error).strip().splitlines()[0]}", file=sys.stderr)
+        else:
+            kept[peer], outputs = run, outputs or result
+    return kept, outputs
+
+
+def _as_tuple(result: Any) -> tuple[Any, ...]:
+    return result if isinstance(result, tuple) else (result,)
+
+
+def _difference(bench: Bench, kernel: Kernel, got: tuple[Any, ...], wanted: tuple[Any, ...], tolerance: float) -> str:
+    for name, ours, theirs in zip(kernel.outputs, map(bench.widened, got), map(bench.widened, wanted), strict=True):
+        scale = float((theirs * theirs).mean()) ** 0.5
+        error = float((abs(ours - theirs) / (abs(theirs) + scale)).max())
+        if not error <= tolerance:  # NaN fails too
+            return f"WRONG: {name} is off by {error:.2g} of its scale"
+    return ""
+
+
+def _failure(name: str, label: str, fault: str) -> Row:
+    return Row((name, label, *[""] * (len(HEADINGS) - 3), fault.replace("|", "\\|")), failed=True)
+
+
+def _verdict(ratio: float, share: float, must: Aim, goal: Aim) -> str:
+    def meets(aim: Aim) -> bool:
+        return ratio >= aim.ratio and share >= aim.of_copy
+
+    return "below must" if not meets(must) else "goal" if goal != Aim() and meets(goal) else "must"
+
+
+def report(bench: Bench, workloads: Mapping[str, Workload], copy_rate: float, half: str = "f16") -> int:
+    """Prints the table a row at a time, and returns the exit status."""
+    print(Row(HEADINGS), Row(("---",) * len(HEADINGS)), sep="\n")
+    failed = False
+    for name, workload in workloads.items():
+        if _kernel_name(workload, half) in xform.load(workload.script).file.kernels:
+            for row in race(bench, name, workload, copy_rate, half):
+                print(row, flush=True)
+                failed |= row.failed
+        else:
+            print(f"{name} has no kernel in {half}", file=sys.stderr)
+    return int(failed)
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="WORKLOAD", help=f"any of {', '.join(WORKLOADS)}; all by default")
+    parser.add_argument("--dtype", choices=list(_TOLERANCES), default="f16")
+    options = parser.parse_args(argv)
+    if unknown := [name for name in options.names if name not in WORKLOADS]:
+        parser.error(f"there is no workload '{unknown[0]}'; choices: {', '.join(WORKLOADS)}")
+    if reason := why_no_gpu():
+        parser.exit(2, f"not measured: {reason}\n")
+    try:
+        import peers
+        import torch
+    except ImportError as error:
+        parser.exit(2, f"not measured: the peers need PyTorch 2.5 or later ({error})\n")
+    torch.manual_seed(0)
+    types = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32}
+    bench = Bench(
+        random=lambda shape, dtype: torch.randn(shape, device="cuda", dtype=types[dtype]),
+        widened=torch.Tensor.float,
+        peers=lambda script, *arguments: getattr(peers, script)(*arguments),
+        timer=median_ms,
+        target=current_device().targets[0],
+    )
+    copy_rate = copy_bandwidth(bench)
+    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, {options.dtype}; {METHOD}.")
+    print(f"A copy moves {copy_rate / 1e6:.0f} GB/s. Must and goal are set for Hopper.\n")
+    return report(bench, {name: WORKLOADS[name] for name in options.names or WORKLOADS}, copy_rate, options.dtype)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,84 @@
+"""The benchmark workloads: which script, at which sizes, and what is asked of it on Hopper."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Aim:
+    """`ratio` is a peer's time over ours; `of_copy` is our bandwidth as a share of a plain copy's."""
+
+    ratio: float = 0.0
+    of_copy: float = 0.0
+
+    def __str__(self) -> str:
+        parts = [f"{self.ratio:g}x"] * bool(self.ratio) + [f"{self.of_copy:.0%} of copy"] * bool(self.of_copy)
+        return ", ".join(parts)
+
+
+@dataclass(frozen=True)
+class Workload:
+    script: str
+    sizes: dict[str, int]
+    must: Aim
+    goal: Aim
+    flops: float = 0
+    memory_bound: bool = False
+    schedule: str | None = None  # on sm_90, in place of the default
+    ampere: tuple[str, Aim] | None = None  # the peer that the sm_80 schedule meets on Hopper, and what it must reach
+    baseline: str | None = None  # a schedule of our own to beat, in place of the peers
+    small: dict[str, int] = field(default_factory=dict)  # changes to the sizes that the simulator can afford
+
+
+def _matmul(m: int, n: int, k: int, **more: object) -> Workload:
+    return Workload("matmul", {"M": m, "N": n, "K": k}, Aim(0.95), Aim(1.05), 2 * m * n * k, **more)
+
+
+def _attention(script: str, d: int, share: float, **more: object) -> Workload:
+    sizes = {"B": 4, "H": 2048 // d, "M": 4096, "N": 4096, "D": d}
+    return Workload(script, sizes, Aim(0.9), Aim(1.05), 4 * 4 * 2048 * 4096**2 * share, **more)
+
+
+def _streaming(script: str, sizes: dict[str, int], **small: int) -> Workload:
+    return Workload(script, sizes, Aim(1.0, 0.85), Aim(of_copy=0.95), memory_bound=True, small=small)
+
+
+WORKLOADS = {
+    "matmul_4096": _matmul(4096, 4096, 4096, ampere=("cublas", Aim(0.55))),
+    "matmul_8192": _matmul(8192, 8192, 8192),
+    "matmul_ragged": _matmul(4001, 5000, 3000),
+    "matmul_bias_gelu": Workload(
+        "matmul_bias_gelu", {"M": 8192, "N": 4096, "K": 1024}, Aim(0.95), Aim(1.15), 2 * 8192 * 4096 * 1024
+    ),
+    "matmul_moments": Workload(
+        "matmul_moments", {"G": 16, "M": 320, "N": 4096, "K": 320}, Aim(1.3), Aim(2.0), 2 * 16 * 320 * 4096 * 320
+    ),
+    "attention_d128": _attention("attention", 128, 1, ampere=("flash2", Aim(0.9))),
+    "attention_d128_causal": _attention("attention_causal", 128, 0.5, ampere=("flash2", Aim(0.9))),
+    "attention_d64": _attention("attention", 64, 1, schedule="hopper_d64"),
+    "attention_softcap_window": Workload(
+        "attention_softcap_window",
+        {"B": 2, "H": 32, "G": 8, "M": 8192, "N": 8192, "D": 128, "W": 1024},
+        Aim(1.15),
+        Aim(1.6),
+        4 * 2 * 32 * 128 * sum(min(row + 1, 1024) for row in range(8192)),
+    ),
+    "attention_decode": Workload(
+        "attention_decode",
+        {"B": 4, "H": 32, "G": 8, "M": 1, "N": 32768, "D": 128},
+        Aim(0.95),
+        Aim(of_copy=0.95),
+        memory_bound=True,
+        small={"B": 1, "H": 4, "G": 1, "N": 8192},
+    ),
+    "rope": _streaming("rope", {"B": 2, "H": 32, "S": 8192, "D": 128}, S=32),
+    "softmax": _streaming("softmax", {"R": 16384, "C": 8192}, R=16),
+    "layernorm": _streaming("layernorm", {"R": 32768, "C": 4096}, R=256),
+    "conv_moments": Workload(
+        "conv_moments",
+        {"N": 2, "C": 4, "H": 64, "W": 64},
+        Aim(20),
+        Aim(100),
+        2 * 2 * 320 * 64 * 64 * 36,
+        baseline="atomic",
+    ),
+}
