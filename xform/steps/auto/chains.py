@@ -3,14 +3,14 @@
 from dataclasses import replace
 
 from xform.ir.expand import form_of
-from xform.ir.expr import FUNCTIONS, Op, Read
+from xform.ir.expr import Op, Read
 from xform.ir.nest import For, walk
 from xform.ir.program import Statement
 from xform.steps.auto import table
 from xform.steps.auto.group import Group
 from xform.steps.auto.products import Product, inputs_behind, mark, piece_length, products_of, tensorize, tile_sides
 from xform.steps.auto.table import Tiling
-from xform.steps.auto.tiles import trips
+from xform.steps.auto.tiles import power_above, reads_of, trips
 from xform.steps.auto.writer import Writer
 
 Axes = tuple[str, ...]
@@ -50,34 +50,43 @@ def _tiling(group: Group, host: Statement, rows: Axes, columns: Axes, rounded: P
         return table.LAST_RESORT
     depths = [depth for p in feeders if (depth := group.features(p.statement, p.summed)) <= table.LONGEST_WHOLE_AXIS]
     widest = max(group.features(host, columns[-1:]), *depths, 0)
-    height, busy = group.lengths(host)[rows[-1]] if rows else 1, _is_busy(group, host, rows)
-    tall = next(row.rows for row in reversed(choices.chains) if row.rows > choices.short_chains[0].rows)
-    blocks = group.count(axis.extent for axis in form_of(host).axes if axis.name not in columns) // tall
-    short = height <= choices.short_chains[0].rows or 2 * blocks <= group.target.processors or economy > 1
-    for loop in (loop for loop in host.loops if loop.axis in rows[-1:]):
-        short = group.length(loop.size) <= choices.short_chains[0].rows or economy > 1
-    plain = not busy and not group.written_host and len(group.statements) <= 2
+    height = group.lengths(host)[rows[-1]] if rows else 1
+    biased, slow = _reads_per_score(group, host, rows), _has_slow_function(group, host)
+    options = (*(choices.busy_chains if biased or slow else ()), *choices.chains)
+    if economy > 1 or _is_short(group, host, rows, columns):
+        options = choices.short_chains
+    # A third warpgroup leaves each thread few registers, so it serves only the plainest work.
+    plain = not (biased or slow or group.written_host) and len(group.statements) <= 2
     fitting = (
         row
-        for row in (choices.short_chains if short else choices.chains)
-        if widest <= row.columns and (row.rows & row.rows - 1 == 0 or (plain and -height % row.rows <= height / 8))
+        for row in options
+        if widest <= row.columns and (row.rows == power_above(row.rows) or (plain and -height % row.rows <= height / 8))
     )
     best = next(fitting, choices.short_chains[-1])
-    share = max(len(feeders), 2 if busy or economy else 1)
+    share = max(len(feeders), 2 if economy or (biased and best not in choices.busy_chains) else 1)
     # Only a softmax between the products is worth overlapping with them.
     return replace(best, step=max(best.step // share // 16, 1) * 16, modulo=best.modulo and bool(host.online))
 
 
-def _is_busy(group: Group, host: Statement, rows: Axes) -> bool:
-    """Whether each score needs registers beside its own: for a bias or a mask from memory, or a long function."""
-    per_score = {*rows[-1:], *group.reduced(host)[-1:]}
-    nodes = [node for s in group.statements for node in s.value.walk()]
-    reads = group.inputs(node for node in nodes if isinstance(node, Read))
-    slow = set(FUNCTIONS) - {"sqrt", "rsqrt", "abs", "floor", "round", "relu"}
-    in_loop = (host, *group.producers(host))
-    return any(len(per_score) > 1 and per_score <= read.variables() for read in reads) or any(
-        isinstance(node, Op) and node.name in slow for s in in_loop for node in s.value.walk()
-    )
+def _is_short(group: Group, host: Statement, rows: Axes, columns: Axes) -> bool:
+    """Whether it has too few rows for tall tiles, or too few of those for the processors."""
+    short = table.MATRIX[group.target.name].short_chains[0].rows
+    if written := [loop.size for loop in host.loops if loop.axis in rows[-1:]]:
+        return group.length(written[-1]) <= short
+    tiles = group.count(axis.extent for axis in form_of(host).axes if axis.name not in columns) // short
+    few = tiles <= group.target.processors and group.history.sizes is not None
+    return not rows or group.lengths(host)[rows[-1]] <= short or few
+
+
+def _reads_per_score(group: Group, host: Statement, rows: Axes) -> bool:
+    """A bias or a mask with an element for each score takes registers beside the scores."""
+    per_score = {*rows[-1:], group.reduced(host)[-1]}
+    return bool(rows) and any(per_score <= read.variables() for read in reads_of(group, host))
+
+
+def _has_slow_function(group: Group, host: Statement) -> bool:
+    nodes = (node for statement in (host, *group.producers(host)) for node in statement.value.walk())
+    return any(isinstance(node, Op) and node.name in table.SLOW_FUNCTIONS for node in nodes)
 
 
 def _tile(writer: Writer, group: Group, host: str, rows: Axes, columns: Axes, tiling: Tiling, split: bool) -> str:

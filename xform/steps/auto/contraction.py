@@ -31,7 +31,6 @@ from xform.steps.auto.writer import Writer
 _MOST_SIDE_BY_SIDE = 4
 _MERGE_COST = 256  # of writing and merging partial results, in terms of the sum
 _NARROW = 0.75  # of its rate, for a row whose instructions became narrow to make room for more accumulators
-_HEAVY = ("exp", "exp2", "log", "tanh", "erf", "sin", "cos", "sigmoid", "gelu", "gelu_tanh")
 
 
 def recipes(group: Group) -> Iterator[Recipe]:
@@ -188,8 +187,11 @@ def _first_product(writer: Writer, group: Group, host: str) -> Product:
 
 
 def _even_step(length: int, step: int) -> int:
-    """Without the matrix unit a step can be any length, so a short sum is taken whole."""
-    return length if length <= 3 * step else step
+    """Without the matrix unit a step can be any length, so a short sum is cut with no remainder if it can be."""
+    fitting = (
+        size for size in (step, *range(step - 4, step // 2, -4), *range(3 * step // 2, 0, -1)) if length % size == 0
+    )
+    return size if length <= 8 * step and (size := next(fitting)) >= min(length, step // 2) else step
 
 
 def _block_sizes(product: Product, tiling: Tiling) -> dict[str, int]:
@@ -220,7 +222,8 @@ def _tiling(group: Group, product: Product, economy: int, split: bool) -> tuple[
     """The row of the table whose last block would finish first, and the length of a piece if the sum is split."""
     lengths, processors = group.lengths(product.statement), group.target.processors
     terms = lengths[in_memory_order(product)[-1]]
-    heavy = any(isinstance(node, Op) and node.name in _HEAVY for s in group.statements for node in s.value.walk())
+    nodes = (node for statement in group.statements for node in statement.value.walk())
+    heavy = any(isinstance(node, Op) and node.name in table.SLOW_FUNCTIONS for node in nodes)
     epilogue = 4 if heavy or any(reduces(s) and not products_of(group, [s]) for s in group.statements) else 1
 
     def choice(tiling: Tiling) -> tuple[float, Tiling, int | None]:

@@ -103,7 +103,8 @@ def _inputs(group: Group, host: Statement, sizes: dict[str, int]) -> tuple[list[
     subscripts = {inner.tensor for read in reads for inner in read.reads()[1:]}
     along_rows = [r for r in reads if r.tensor not in subscripts and any(at.name not in sizes for at in r.subscripts)]
     moving = sorted({read.tensor for read in along_rows if not sizes or not read.variables().isdisjoint(sizes)})
-    return moving, [name for name in moving if passes[name] > 1], sorted({r.tensor for r in along_rows} - {*moving})
+    common = list(dict.fromkeys(read.tensor for read in along_rows if read.tensor not in moving))
+    return moving, [name for name in moving if passes[name] > 1], common
 
 
 def _streamed(group: Group, host: str, grains: dict[str, Index], writer: Writer) -> None:

@@ -15,7 +15,7 @@ from xform.lower.access import by_stride
 from xform.steps.auto import table
 from xform.steps.auto.group import Group
 from xform.steps.auto.table import Tiling
-from xform.steps.auto.tiles import power_above
+from xform.steps.auto.tiles import power_below
 from xform.steps.auto.writer import Writer
 
 _SHORT_SIDE = 128
@@ -114,7 +114,9 @@ def piece_length(group: Group, tiling: Tiling, blocks: int, length: int) -> int 
     pieces = tiling.resident * group.target.processors // blocks
     if group.history.sizes is None or pieces < 2 or length < table.SHORTEST_SPLIT:
         return None
-    return max(power_above(-(-length // pieces)), table.SHORTEST_PIECE)
+    # Few lengths, so that a cache which grows by a key at a time is seldom compiled for again.
+    unit = max(power_below(length // pieces) // 2, table.SHORTEST_PIECE)
+    return -(-length // (pieces * unit)) * unit
 
 
 def is_aligned(group: Group, read: Read) -> bool:

@@ -32,6 +32,7 @@ class Choices:
     products: tuple[Tiling, ...]  # largest first
     chains: tuple[Tiling, ...]  # attention and chained products, narrowest first
     short_chains: tuple[Tiling, ...]  # the same with few rows, as in decoding
+    busy_chains: tuple[Tiling, ...] = ()  # come first where each score takes a long function or a read of its own
 
 
 _SHORT_CHAINS = (Tiling(64, 128, 64, (4, 1), resident=2), Tiling(64, 256, 32, (4, 1), resident=2))
@@ -57,8 +58,9 @@ MATRIX: dict[str, Choices] = {
             Tiling(64, 128, 64, (2, 2), 3, 0.7, resident=2),
             Tiling(64, 64, 64, (2, 2), 4, 0.5, resident=2),
         ),
-        chains=(Tiling(128, 128, 64, (4, 1)), Tiling(64, 256, 32, (4, 1))),
+        chains=(Tiling(128, 64, 64, (4, 1)), Tiling(128, 128, 32, (4, 1)), Tiling(64, 256, 32, (4, 1))),
         short_chains=_SHORT_CHAINS,
+        busy_chains=(Tiling(128, 128, 64, (8, 1)),),
     ),
     "sm_90": Choices(
         products=(
@@ -101,5 +103,6 @@ LONGEST_HELD_ROW, LARGEST_HELD_BYTES = 32 * 1024, 128 * 1024  # in one block's r
 LONGEST_SERIAL_WORK = 64 * 1024  # elements for one block, while other processors have none
 LARGEST_PRIVATE_TILE = 64 * 1024  # elements; a fusion that needs more is cut
 
+SLOW_FUNCTIONS = ("exp", "exp2", "log", "tanh", "erf", "sin", "cos", "sigmoid", "gelu", "gelu_tanh")
 INLINED_OPERATIONS = 240  # in one statement
 UNKNOWN_LENGTH, UNKNOWN_FEATURES = 4096, 128  # assumed until the sizes are known
