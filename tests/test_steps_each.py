@@ -80,6 +80,11 @@ def test_a_hint_for_amd_leaves_a_note_only_on_nvidia():
     assert history(MATMUL, steps, "gfx942").notes == ()
 
 
+def test_fusing_says_that_a_launchs_settings_no_longer_hold():
+    (note,) = history(CHAIN, "threads Y count=64; tile Z m=8; fuse Y at=Z.m").notes
+    assert note == "Y now runs in the launch of Z, and under its settings"
+
+
 def test_the_order_of_operands_does_not_matter():
     assert nest(MATMUL, f"{TILED}; stage B A at=C.k") == nest(MATMUL, STAGED)
 

@@ -1,8 +1,23 @@
 """Fusion through resizes, reductions after a contraction, and split sums."""
 
+import numpy as np
 import pytest
-from step_support import MATMUL, ON_MATRIX_UNIT, OPERANDS, PRODUCT, SIZES, TILED, check, counts, history, kernel, nest
+from step_support import (
+    MATMUL,
+    ON_MATRIX_UNIT,
+    OPERANDS,
+    PRODUCT,
+    SIZES,
+    TILED,
+    check,
+    counts,
+    history,
+    kernel,
+    nest,
+    parsed,
+)
 
+from xform.api.compiled import CompiledKernel
 from xform.ir.nest import assigns
 from xform.targets import TARGETS
 
@@ -178,6 +193,26 @@ def test_the_permutation_gives_each_block_equal_shares():
 def test_balance_false_keeps_the_order():
     compiled, _ = check(grouped(160, "16, 10", "u, r", 16), f"{TILED}; fuse G R at=C.n balance=false")
     assert compiled.history().notes == () and not compiled.history().program.statements["C"].layout
+
+
+def test_images_and_pixels_merge_around_a_permuted_channel_axis():
+    text = kernel(
+        "(X: f32[N, 3, 4, W], F: f32[40, 3], Bias: f32[4, 10]) -> (Y: f32[N, 4, 10, 4, W], S: f32[N, 4])",
+        "C[n, o, h, w] = sum(c, X[n, c, h, w] * F[o, c])",
+        "G = reshape(C, (N, 4, 10, 4, W))",
+        "Y[n, g, j, h, w] = G[n, g, j, h, w] + Bias[g, j]",
+        "S[n, g] = mean((j, h, w), Y[n, g, j, h, w])",
+    )
+    compiled, _ = check(text, "merge-axes C axes=(n, h, w) into=p; tile C o=8 p=32 on=blocks; fuse S at=C.p", IMAGES)
+    assert "so o is permuted" in compiled.history().notes[0] and len(compiled.nest().launches) == 1
+
+
+@pytest.mark.parametrize("steps", ["fuse Y", "tile Y m=8 on=blocks; fuse Z at=Y.m", "tile Z n=8; fuse Y at=Z.n"])
+def test_fused_readers_see_an_output_as_it_was_rounded(steps):
+    text = kernel("(X: f32[M, N]) -> (Y: f16[M, N], Z: f32[M, N])", "Y[m, n] = X[m, n]", "Z[m, n] = Y[m, n] - X[m, n]")
+    x = np.random.default_rng(0).standard_normal((9, 9)).astype("f4")
+    _, z = CompiledKernel(*parsed(text, steps), "sm_80", "numpy")(x)
+    np.testing.assert_array_equal(z, x.astype("f2") - x)
 
 
 def test_a_convolution_with_moments():

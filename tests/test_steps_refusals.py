@@ -11,6 +11,7 @@ from xform.steps.registry import STEPS
 
 FLASH = "convert-to-online-attention O; tile O m=16 on=blocks; tile O n=32; fuse S at=O.n"
 SHIFTED = kernel("(X: f32[N]) -> (Z: f32[N])", "Y[i] = exp(X[i])", "Z[i] = Y[i] + Y[(i + 1) % N]")
+SPREAD = kernel("(X: f32[M, N]) -> (V: f32[M])", "Y[m, n] = exp(X[m, n])", "V[m] = variance(n, Y[m, n])")
 NESTED = kernel("(X: f32[M, N]) -> (Y: f32[M])", "Y[m] = sum(n, X[m, n] - max(j, X[m, j]))")
 DECODE = kernel(
     "(Q: f16[H, D], K: f16[G, N, D]) -> (S: f32[H, N])", "S[h, n] = sum(d, Q[h, d] * K[h // (H // G), n, d])"
@@ -58,6 +59,7 @@ REFUSALS = [
     (CHAIN, "tile Z m=4; fuse Y at=Z.m reduce=block", "reduce", "this step fuses none"),
     (ROW_SUMS, "tile C k=8; fuse R at=C.k", "fuse", "inside C.k its reduction is still running"),
     (ROW_SUMS, "tile C m=8 k=8 on=blocks; fuse R at=C.m", "fuse", "reduced across the blocks of C.k"),
+    (SPREAD, "tile Y m=8 n=8 on=blocks; fuse V at=Y.n", "fuse", "two passes … 'convert-to-online V' first"),
     (SHIFTED, "tile Y i=8; fuse Z at=Y.i", "fuse", "fuse Y into Z instead"),
     (ROW_SUMS, "decompose C", "C", "no softmax, logsumexp, mean or variance"),
     (SOFTMAX, "decompose P; decompose P", "P", "already decomposed"),

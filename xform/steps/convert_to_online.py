@@ -19,9 +19,17 @@ def _converted(request: Request, name: str) -> Statement:
     if not _composites(statement):
         if any(map(softmax_factor, outermost(statement.value))):
             request.refuse(f"the softmax in {name} weights a sum; use 'convert-to-online-attention {name}'", name)
-        choices = [s.name for s in request.program.statements.values() if _composites(s) and not s.online]
+        choices = [s.name for s in request.program.statements.values() if takes_two_passes(s)]
         advice = f"choices: {', '.join(choices)}" if choices else "no other statement has one left"
         request.refuse(f"{name} has no softmax, logsumexp or variance outside other reductions; {advice}", name)
+    return made_online(statement)
+
+
+def takes_two_passes(statement: Statement) -> bool:
+    return not statement.online and bool(_composites(statement))
+
+
+def made_online(statement: Statement) -> Statement:
     converted = replace(statement, online=online(False, _composites(statement)))
     # A softmax's loops now run over the axis that it reduces.
     reduced = {axis.name.rstrip("'"): axis.name for axis in form_of(converted).reduced}

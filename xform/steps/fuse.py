@@ -4,12 +4,15 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 
+from xform.errors import XformError
 from xform.ir.expand import form_of, outermost
 from xform.ir.expr import Expr, Read
+from xform.ir.nest import LaunchMarks
 from xform.ir.program import Place, Program, Statement
 from xform.ir.resolve import launch_of
 from xform.ir.resolve.crossing import takes_atomics
 from xform.steps.balancing import balanced
+from xform.steps.convert_to_online import made_online, takes_two_passes
 from xform.steps.declaration import Request, Setting, Step
 from xform.steps.inlining import check_size, in_range, value_at
 from xform.steps.names import describe
@@ -130,6 +133,8 @@ class _Fusion:
                 f"{who} cannot be computed piecemeal for a reader, because {follower.name} follows its loop "
                 f"{follower.follows}"
             )
+        if statement.launch != LaunchMarks() and not places:
+            self.request.notes.append(f"{name} now runs in the launch of {self.host.name}, and under its settings")
         self.changed[name] = replace(statement, places=(*places, Place(self.loop, consumer, not is_named)))
         self.inside.add(name)
 
@@ -152,7 +157,11 @@ class _Fusion:
         readers |= {name for name in self.inside if self.before.statements[name].places}
         if not reductions and all(s.follows or any(u.name in readers for u in program.users[s.name]) for s in fused):
             return program
-        built = launch_of(program, self.host)
+        try:
+            built = launch_of(program, self.host)
+        except XformError:
+            self.suggest_online(program, consumers)
+            raise
         for name in request.operands:
             if name not in built.computed:
                 request.refuse(f"nothing inside {self.loop} reads {name}, so fusing it there would do nothing", name)
@@ -166,6 +175,18 @@ class _Fusion:
         if request.options.get("balance", True):
             return balanced(program, self.host, [built.forms[name] for name in reductions], request.notes)
         return program
+
+    def suggest_online(self, program: Program, consumers: set[str]) -> None:
+        """Refuse with that advice, if taking one pass instead of two would make the fusion legal."""
+        names = [name for name in self.in_order(consumers) if takes_two_passes(program.statements[name])]
+        try:
+            launch_of(program.with_statements(*(made_online(program.statements[name]) for name in names)), self.host)
+        except XformError:
+            return
+        self.request.refuse(
+            f"{' and '.join(names)} would need two passes over the tiles of {self.loop}; "
+            f"use 'convert-to-online {' '.join(names)}' first"
+        )
 
     def in_order(self, names: Iterable[str]) -> list[str]:
         return sorted(names, key=self.before.source.order.__getitem__)

@@ -101,18 +101,15 @@ def _matched(form: Form, producer: Form, read: Read, tilings: list[Tiling], padd
 
 
 def _in_axes_of(draft: Draft, statement: Statement, form: Form, producer: Form, read: Read, axis: str) -> Form | None:
-    """The consumer, iterating over the producer's axes in the dimensions around one of them."""
+    """The consumer, iterating over the producer's axes in the dimensions that are tied to one of them."""
     theirs, ours = {a.name for a in producer.axes}, form.every_axis.keys()
     uses = [
         (stored.names & theirs, index.names & ours)
         for stored, index in zip(producer.store, read.subscripts, strict=True)
     ]
-    new, old, run = {axis}, set[str](), range(0)
-    while True:
-        touched = [at for at, (a, b) in enumerate(uses) if a & new or b & old]
-        if not touched or run == range(touched[0], touched[-1] + 1):
-            break
-        run = range(touched[0], touched[-1] + 1)
+    new, old, run = {axis}, set[str](), list[int]()
+    while run != (touched := [at for at, (a, b) in enumerate(uses) if a & new or b & old]):
+        run = touched
         new, old = new.union(*(uses[at][0] for at in run)), old.union(*(uses[at][1] for at in run))
     shape = draft.source.tensors[read.tensor].shape
     subscripts = [read.subscripts[at] for at in run]
