@@ -20,12 +20,13 @@ class SizeClass:
     fixed: int | None
     multiple: int = 1
     limit: int = _NARROW
+    least: int = 1
 
     @property
     def argument(self) -> Index:
         """The variable that a kernel receives."""
         name = self.name if self.multiple == 1 else f"{self.name}/{self.multiple}"
-        return ix.var(name, 1, self.limit // self.multiple)
+        return ix.var(name, -(-self.least // self.multiple), self.limit // self.multiple)
 
     @property
     def value(self) -> Index:
@@ -33,13 +34,18 @@ class SizeClass:
 
 
 def classify(nest: Nest, sizes: Mapping[str, int]) -> tuple[SizeClass, ...]:
-    whole, innermost = _uses(nest)
+    whole, innermost, pieces = _uses(nest)
 
     def classed(name: str, value: int) -> SizeClass:
         if value <= 0 or (name in whole and value <= LARGEST_FIXED):
             return SizeClass(name, value)
         multiple = math.gcd(value, _ALIGNMENT) if name in innermost else 1
-        return SizeClass(name, None, multiple, _NARROW if value <= _NARROW else _WIDE)
+        least, limit = 1, _NARROW if value <= _NARROW else _WIDE
+        for piece in pieces.get(name, ()):
+            # One binary serves every length that has this number of pieces.
+            before = (value - 1) // piece * piece
+            least, limit = max(least, before + 1), min(limit, before + piece)
+        return SizeClass(name, None, multiple, limit, least)
 
     return tuple(classed(name, sizes[name]) for name in nest.kernel.sizes)
 
@@ -85,15 +91,17 @@ def _buffers(buffers: tuple[Buffer, ...], values: Mapping[str, Index]) -> tuple[
 
 
 @lru_cache(maxsize=64)
-def _uses(nest: Nest) -> tuple[set[str], set[str]]:
-    """The sizes that tiles need whole or that subscripts divide by, and those that alignment depends on."""
+def _uses(nest: Nest) -> tuple[set[str], set[str], dict[str, set[int]]]:
+    """The sizes that tiles need whole or that subscripts divide by, those that alignment depends on, and
+    those of which a tile needs only the number of pieces, with the pieces' lengths."""
     whole: set[str] = set()
+    extents: set[Index] = set()
     innermost = {name for buffer in nest.buffers for extent in buffer.shape[-1:] for name in extent.names}
     shapes = {buffer.name: buffer.shape for buffer in nest.buffers}
     for launch in nest.launches:
-        whole.update(name for buffer in private_buffers(launch) for extent in buffer.shape for name in extent.names)
+        extents.update(extent for buffer in private_buffers(launch) for extent in buffer.shape)
         for assign in assigns(launch.body):
-            whole.update(name for axis in assign.axes for name in axis.extent.names)
+            extents.update(axis.extent for axis in assign.axes)
             for access in (assign.target, *assign.value.reads()):
                 innermost.update(name for subscript in access.subscripts[-1:] for name in subscript.names)
                 if any(atom.kind == "mod" for subscript in access.subscripts[-1:] for atom in subscript.atoms()):
@@ -103,4 +111,12 @@ def _uses(nest: Nest) -> tuple[set[str], set[str]]:
                     if atom.kind in ("div", "mod"):
                         whole |= atom.args[1].names
                         whole |= atom.names if atom.names <= set(nest.kernel.sizes) else set()
-    return whole, innermost
+    pieces: dict[str, set[int]] = {}
+    for extent in extents:
+        divisor = extent.atom.args[1].value if extent.atom is not None and extent.atom.kind == "div" else None
+        counted = [name for name in extent.names if divisor and extent == ix.ceildiv(ix.size(name), divisor)]
+        if counted and divisor:
+            pieces.setdefault(counted[0], set()).add(divisor)
+        else:
+            whole |= extent.names
+    return whole, innermost, pieces
