@@ -142,7 +142,22 @@ def with_data(out: Writer, index: Index, cache: dict[Expr, Expr] | None = None) 
                 known[node] = Symbol(name, node.dtype)
         return known[node]
 
-    return rewrite_data(index, rule) if "~data(" in index.key else index
+    return rewrite_data(_with_plain_bounds(index), rule) if "~data(" in index.key else index
+
+
+def _with_plain_bounds(index: Index) -> Index:
+    """A loop that stops at a length in memory has it among its variable's bounds, where it needs no fetch."""
+
+    def plain(atom: ix.Atom) -> Index | None:
+        if atom.kind == "var":
+            limits = (int(bound) if abs(bound) < math.inf else None for bound in atom.interval)
+            return ix.var(atom.name, *limits) if "~data(" in atom.key else None
+        if atom.kind == "data":
+            read = atom.payload
+            return ix.data(read.with_indices(tuple(map(_with_plain_bounds, read.indices()))))
+        return ix.apply(atom.kind, *map(_with_plain_bounds, atom.args)) if "~data(" in atom.key else None
+
+    return index.rebuild(plain)
 
 
 def widen(stored: Expr) -> Expr:
