@@ -9,10 +9,11 @@ from xform.ir.expr import Axis, Cast, Const, Expr, Read, all_nonnegative, op
 from xform.ir.index import Index
 from xform.ir.nest import Assign
 from xform.lower.access import bounds, copied, implies
-from xform.lower.block import Block
+from xform.lower.block import WARPGROUP, Block
 from xform.lower.boxes import chunked
 from xform.lower.columns import column_digits
 from xform.lower.ops import Body, Map, Operation, Product, Work, expand, works
+from xform.lower.pressure import SPARE_REGISTERS
 from xform.targets.instructions import MATRIX_INSTRUCTIONS, MatrixInstruction
 from xform.targets.layout import Digit, Layout, Spread
 
@@ -199,6 +200,14 @@ def _instruction(
     return min(usable, key=padded)
 
 
+def _narrowed(block: Block, row: MatrixInstruction, warps: tuple[int, int]) -> MatrixInstruction:
+    """ptxas refuses an instruction that needs more than an even share of the block's registers."""
+    teams = 1 + any(loop.marks.ping_pong for loop in block.launch.grid)
+    threads = warps[0] * warps[1] * block.target.lanes * teams + WARPGROUP * block.launch.marks.roles
+    share = block.target.register_file // min(threads, block.target.max_threads) // 8 * 8
+    return replace(row, widest=min(row.widest, 2 * (share - SPARE_REGISTERS))) if row.widest else row
+
+
 def _round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 
@@ -219,7 +228,7 @@ class _Builder:
         self.block, self.roles, self.warps, self.copies, self.dtype = block, roles, warps, copies, assign.matrix.dtype
         self.extents = {axis.name: int(axis.extent) for axis in assign.axes}
         m, n, k = (self.extents[roles[role]] for role in "mnk")
-        self.row = row = _instruction(block, assign, m, n, warps, before)
+        self.row = row = _narrowed(block, _instruction(block, assign, m, n, warps, before), warps)
         self.padded = {
             roles["m"]: _round_up(m, row.m * warps[0] // row.warps),
             roles["n"]: _round_up(n, row.n * warps[1]),

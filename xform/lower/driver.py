@@ -21,7 +21,7 @@ from xform.lower.masking import mask_once
 from xform.lower.order import insert_hints
 from xform.lower.pipeline import pipeline
 from xform.lower.plan import Argument, IntegerArgument, LaunchPlan, Plan, PointerArgument, ScalarArgument, SharedRegion
-from xform.lower.pressure import SPARE_REGISTERS, peak_words
+from xform.lower.pressure import SPARE_REGISTERS, peak_words, register_limit
 from xform.lower.ranges import split_ranges
 from xform.lower.reductions import combine_across_threads
 from xform.lower.specialise import SizeClass, classify, of_sizes, private_buffers, specialised
@@ -112,6 +112,11 @@ def _launch_plan(
     producer, consumer = roles.split_roles(body) if block.roles else ((), body)
     consumer = split_ranges(block, insert_waits(block, insert_barriers(block, consumer)))
     registers = peak_words(block, consumer) + SPARE_REGISTERS
+    if registers - SPARE_REGISTERS // 2 > register_limit(block):
+        block.note(
+            f"{block.launch.name} needs about {registers} registers a thread and has {register_limit(block)}, so it"
+            " will spill; use smaller tiles or more warps"
+        )
     program, maps = write_program(block, producer, teams.alternate(block, consumer), registers)
     block.reports += count_reports(program, {name: buffer.dtype for name, buffer in block.buffers.items()})
     if block.target.vendor == "amd":

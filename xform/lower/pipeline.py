@@ -100,11 +100,17 @@ def _take_turns(block: Block, loop: Loop, entries: list[Staged]) -> None:
     if block.threads < 2 * WARPGROUP or not any(issues):
         block.note(f"ping-pong {loop.name} has no effect: it needs two warpgroups that issue wgmma in this loop")
         return
-    for at in reversed(range(len(entries))):
-        if issues[at] and not any(issues[at + 1 : at + 2]):
-            entries.insert(at + 1, Staged(Turn(takes=False), 0, True))
-        if issues[at] and (at == 0 or not issues[at - 1]):
-            entries.insert(at, Staged(Turn(takes=True), 0, True))
+    runs: list[list[int]] = []  # the first and last product of each; a run ends where one of its results is needed
+    results: set[str] = set()
+    for at, entry in enumerate(entries):
+        if issues[at]:
+            runs += [] if results else [[at, at]]
+            runs[-1][1], results = at, results | entry.op.writes()
+        elif entry.op.touches() & results:
+            results = set()
+    for first, last in reversed(runs):
+        entries.insert(last + 1, Staged(Turn(takes=False), 0, True))
+        entries.insert(first, Staged(Turn(takes=True), 0, True))
 
 
 def _report(block: Block, loop: Loop, entries: list[Staged]) -> None:

@@ -47,10 +47,19 @@ def _placed(block: Block, body: Body, flight: Flight) -> tuple[Body, Flight]:
 def _nested(block: Block, op: Nested, flight: Flight) -> tuple[Nested, Flight]:
     while True:
         inner, after = _placed(block, op.body, flight)
+        if isinstance(op, Loop) and after and _opens_with_barrier(op.body) and any(k[0] == "tile" for k in after):
+            # Nothing is gained by flying round the loop, and ptxas may serialise what does.
+            results = sorted(name for kind, name, _ in after if kind == "result")
+            inner, after = (*inner, Wait("matrix", 0, tuple(results))), {}
         merged = _merged(flight, after)
         if not isinstance(op, Loop) or merged == flight:
             return replace(op, body=inner), merged
         flight = merged
+
+
+def _opens_with_barrier(body: Body) -> bool:
+    first = next((op for op in body if not isinstance(op, Wait)), None)
+    return isinstance(first, Barrier) and not first.warp
 
 
 def _merged(*flights: Flight) -> Flight:
