@@ -8,7 +8,19 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from tool_support import DOUBLE, KERNEL, MATMUL, STEPS, TEST, needs_sim, scheduled, write, xform
+from tool_support import (
+    DOUBLE,
+    KERNEL,
+    MATMUL,
+    STEPS,
+    TEST,
+    in_a_process,
+    needs_sim,
+    scheduled,
+    with_a_card,
+    write,
+    xform,
+)
 
 from xform import loads
 from xform.backends.numpy_values import rounded
@@ -222,6 +234,12 @@ def test_rounding_that_the_schedule_did_not_ask_for_fails():
 def test_given_tolerances_replace_the_defaults():
     write("m.xform", f"{KERNEL}{TEST} rtol=1e-6\n{TEST} rtol=0 atol=0\n{TEST} rtol=0 atol=1")
     assert [each["status"] for each in results("m.xform", *NUMPY)[1]] == ["failed", "failed", "passed"]
+
+
+def test_on_a_gpu_other_targets_are_skipped():
+    write("d.xform", scheduled("tile Y i=64 on=blocks", kernel=DOUBLE, on="on sm_80, gfx942 ") + "test double(N=1024)")
+    done = in_a_process("test", "d.xform", "--backend", "gpu", env=with_a_card())
+    assert done.status == 0 and "cannot run gfx942" in done.out and "1 passed, 0 failed, 1 skipped" in done.out
 
 
 def test_pytest_collects_scripts():

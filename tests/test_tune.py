@@ -77,14 +77,14 @@ def test_refusals(text, words, says):
 
 
 def test_faults_cost_one_candidate_each_and_the_winner_is_a_plain_script():
-    card = with_a_card({2: "crash", 4: "error", 8: "wrong", 32: "hang"})
-    file = doubling(0, 512, 16, 256, 128, 32, 64)
+    card = with_a_card({2: "crash", 4: "error", 8: "idle", 32: "hang"})
+    file = doubling(0, 512, 256, 16, 128, 32, 64)
     done = in_a_process("tune", file, "--jobs", "1", "--timeout", "6", env=card)
     assert done.status == 0, done
-    assert journalled() == ["illegal", "crashed", "timed", "crashed", "wrong", "hung", "timed"]
+    assert journalled() == ["illegal", "crashed", "crashed", "timed", "wrong", "hung", "timed"]
     assert "winner: i=64: 3.0000 ms" in done.out and "illegal address" in done.out
     assert Path("d.tuned.xform").read_text() == Path(file).read_text().replace(
-        "choose(0, 512, 16, 256, 128, 32, 64)", "64"
+        "choose(0, 512, 256, 16, 128, 32, 64)", "64"
     )
 
 

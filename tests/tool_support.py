@@ -78,6 +78,8 @@ def execute(launch):
         time.sleep(600)
     if fault == "error":
         raise RuntimeError("illegal address")
+    if fault == "idle":
+        return
     addresses = struct.unpack("QQ", b"".join(launch.arguments[:2]))
     x, y = (np.ctypeslib.as_array((ctypes.c_float * 1024).from_address(address)) for address in addresses)
     y[:] = x * (3 if fault == "wrong" else 2)

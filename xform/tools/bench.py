@@ -14,7 +14,7 @@ from xform.backends.numpy_values import poison
 from xform.errors import XformError
 from xform.tools import estimates, timing
 from xform.tools.compare import Comparison, agree, compare, explain, named_outputs
-from xform.tools.problem import Problem, format_sizes
+from xform.tools.problem import Arrays, Problem, format_sizes
 from xform.tools.selection import Options, against_unscheduled, select
 from xform.tools.terminal import indented
 
@@ -57,26 +57,30 @@ def rates(problem: Problem, milliseconds: float) -> str:
 
 
 class Resident:
-    """A problem whose arguments are on the GPU."""
+    """A problem whose arguments and outputs are on the GPU."""
 
     def __init__(self, problem: Problem) -> None:
-        self.problem, self._cupy, self._device = problem, instance(CuPy), current_device().number
+        self.problem, self._cupy, device = problem, instance(CuPy), current_device().number
+        self._tensors = [problem.kernel.tensor(name) for name in problem.kernel.outputs]
         try:
             self._arguments = [
-                self._cupy.from_numpy(value, self._device) if isinstance(value, np.ndarray) else value
+                self._cupy.from_numpy(value, device) if isinstance(value, np.ndarray) else value
                 for value in problem.arguments.values()
             ]
+            self._outs = tuple(self._cupy.empty(problem.shape(t), t.dtype, device) for t in self._tensors)
         except MemoryError as error:
-            raise XformError(f"the inputs do not fit in the GPU's memory: {error}") from None
+            raise XformError(f"the arguments do not fit in the GPU's memory: {error}") from None
+
+    def outputs(self, compiled: CompiledKernel) -> Arrays:
+        """They start poisoned, or a kernel that wrote nothing would inherit the right answer from the one before."""
+        for tensor, array in zip(self._tensors, self._outs, strict=True):
+            self._cupy.fill(array, poison(tensor.dtype))
+        compiled(*self._arguments, out=self._outs)
+        return named_outputs(self.problem, tuple(map(self._cupy.to_numpy, self._outs)))
 
     def started(self, compiled: CompiledKernel, check: bool) -> tuple[Callable[[], Any], tuple[Comparison, ...]]:
-        """Runs it once. Gives a callable that runs it again, and the verdict on the first result."""
-        again = partial(compiled, *self._arguments)
-        outputs = named_outputs(self.problem, again())
+        """A callable that runs the kernel, and the verdict on its first result."""
+        again = partial(compiled, *self._arguments, out=self._outs)
         if not check:
             return again, ()
-        on_host = {name: self._cupy.to_numpy(array) for name, array in outputs.items()}
-        for name, array in outputs.items():
-            # The pool hands this memory out again, and a kernel that wrote nothing would inherit the right answer.
-            self._cupy.fill(array, poison(self.problem.kernel.tensor(name).dtype))
-        return again, compare(self.problem, compiled.nest(self.problem.sizes), on_host)
+        return again, compare(self.problem, compiled.nest(self.problem.sizes), self.outputs(compiled))

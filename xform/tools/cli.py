@@ -3,6 +3,7 @@
 import re
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -234,7 +235,8 @@ def _one_size_a_flag(words: list[str]) -> Iterator[str]:
 def main(words: list[str] | None = None) -> None:
     try:
         app(list(_one_size_a_flag(sys.argv[1:] if words is None else words)), prog_name="xform")
-    except (XformError, MemoryError) as error:
-        sys.stdout.flush()
-        print(error if isinstance(error, XformError) else f"not enough memory: {error}", file=sys.stderr)
+    except (XformError, MemoryError, OSError) as error:
+        with suppress(OSError):
+            sys.stdout.flush()
+        print(f"not enough memory: {error}" if isinstance(error, MemoryError) else error, file=sys.stderr)
         sys.exit(BAD_INPUT)

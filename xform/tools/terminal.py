@@ -15,11 +15,15 @@ def console(stderr: bool = False) -> Console:
 
 
 def progress_bar() -> Progress:
-    """On standard error, where that is a terminal. What is printed meanwhile goes above it."""
+    """On standard error, where that is a terminal."""
     errors = console(stderr=True)
     columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
-    shown = errors.is_terminal
-    return Progress(*columns, console=errors, transient=True, disable=not shown, redirect_stdout=console().is_terminal)
+    return Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal, redirect_stdout=False)
+
+
+def beside(bar: Progress) -> Console:
+    """Where to print while a bar is shown: above it, if both share the terminal."""
+    return bar.console if not bar.disable and console().is_terminal else console()
 
 
 def diff_lines(before: str, after: str) -> list[tuple[str, str]]:

@@ -205,7 +205,7 @@ def _check(workspace: Workspace, argument: str) -> None:
         verdict = judge(each)
         if verdict.status == "error":
             raise XformError(verdict.message)
-        print_verdict(each, verdict)
+        print_verdict(each, verdict, console())
         failed |= verdict.status == "failed"
     if failed:
         raise WrongResult

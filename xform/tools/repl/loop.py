@@ -25,6 +25,8 @@ Reader = Callable[[str], str]  # takes a prompt, and raises EOFError at the end
 
 def repl(file: str | None, options: Options) -> int:
     """The exit status. Piped input is a script, so its faults count: 2 for a refused line, 1 for a wrong result."""
+    if sys.stdin is None:
+        raise XformError("the REPL has nothing to read: standard input is closed")
     workspace, interactive = Workspace(file, options), sys.stdin.isatty()
     handlers = {number: signal.signal(number, _end) for number in (signal.SIGTERM, signal.SIGHUP)}
     try:
@@ -60,7 +62,7 @@ def _converse(workspace: Workspace, read: Reader, interactive: bool) -> int:
             console().print("interrupted", style="dim")
         except WrongResult:
             status = max(status, 1)
-        except BrokenPipeError:
+        except OSError:  # the terminal or the pipe is gone
             raise
         except Exception as error:  # even a fault of xform's own must not cost the user's steps
             status = 2

@@ -10,14 +10,14 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from rich.console import Console
 from rich.text import Text
 
 from xform.api import Script, choose_route, find_script, load
-from xform.backends.device import current_device
 from xform.errors import XformError, suggest
 from xform.syntax import format_step
 from xform.tools.selection import Options, check_settable
-from xform.tools.terminal import console, indented, progress_bar
+from xform.tools.terminal import beside, indented, progress_bar
 from xform.tools.testing.cases import Case, cases_of
 from xform.tools.testing.sweep import swept
 from xform.tools.testing.verdict import Verdict, judge
@@ -33,9 +33,7 @@ _LABELS = {
 
 def run_tests(paths: list[str], options: Options, sweep: bool, as_json: bool) -> int:
     """The exit status."""
-    choose_route(None if options.backend == "gpu" else options.target, options.backend)
-    if options.backend == "gpu":
-        current_device()
+    choose_route(None if options.backend == "gpu" else options.target, options.backend)  # refuses a bad one, once
     cases, broken = _collect(paths, options)
     for _, message in broken if not as_json else ():
         print(message, file=sys.stderr)
@@ -49,7 +47,7 @@ def run_tests(paths: list[str], options: Options, sweep: bool, as_json: bool) ->
             verdict = judge(case)
             records.append(_record(case, verdict))
             if not as_json:
-                print_verdict(case, verdict)
+                print_verdict(case, verdict, beside(bar))
             bar.advance(task)
     counts = Counter(record["status"] for record in records)
     if as_json:
@@ -102,11 +100,10 @@ def _swept(case: Case) -> list[Case]:
     return []
 
 
-def print_verdict(case: Case, verdict: Verdict) -> None:
+def print_verdict(case: Case, verdict: Verdict, out: Console) -> None:
     label, style = _LABELS[verdict.status]
     error = max((comparison.max_error for comparison in verdict.comparisons), default=None)
     facts = [verdict.backend, "" if error is None else f"max error {error:.2g}", f"{verdict.seconds:.1f} s"]
-    out = console()
     out.print(Text.assemble((label, style), f" {case.heading} ({', '.join(filter(None, facts))})"))
     if verdict.status != "passed":
         out.print("\n".join(indented(verdict.lines(), " " * 6)))

@@ -7,10 +7,12 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from xform.api import CompiledKernel
+from xform.backends import compilers, sim
 from xform.backends.device import current_device
 from xform.errors import XformError
 from xform.syntax import format_step
 from xform.syntax.items import StepCall
+from xform.tools.bench import Resident
 from xform.tools.compare import Comparison, agree, compare, explain, named_outputs
 from xform.tools.problem import Problem
 from xform.tools.testing.cases import Case
@@ -73,8 +75,6 @@ def check(compiled: CompiledKernel, problem: Problem) -> Verdict:
 
 
 def _why_no_compiler(compiled: CompiledKernel) -> str | None:
-    from xform.backends import compilers, sim
-
     if compiled.backend == "gpu":
         return compilers.why_no_compiler(compiled.hardware)
     return sim.why_unavailable() if compiled.backend == "sim" else None
@@ -82,7 +82,10 @@ def _why_no_compiler(compiled: CompiledKernel) -> str | None:
 
 def _attempt(compiled: CompiledKernel, problem: Problem) -> Verdict:
     try:
-        outputs = named_outputs(problem, compiled(*problem.arguments.values()))
+        if compiled.backend == "gpu":
+            outputs = Resident(problem).outputs(compiled)
+        else:
+            outputs = named_outputs(problem, compiled(*problem.arguments.values()))
     except (XformError, RuntimeError) as error:  # a GPU reports a fault at whichever call comes next
         return Verdict("failed", compiled.backend, message=str(error))
     comparisons = compare(problem, compiled.nest(problem.sizes), outputs)
@@ -106,4 +109,4 @@ def _blame(compiled: CompiledKernel, problem: Problem) -> Blame:
 
 def _first_failure(steps: Sequence[StepCall], fails: Callable[[int], bool]) -> int:
     """By bisection, knowing that all the steps together fail."""
-    return 0 if fails(0) else bisect.bisect_left(range(len(steps)), True, 1, key=fails) if steps else 0
+    return 0 if fails(0) else bisect.bisect_left(range(len(steps)), True, 1, key=fails)

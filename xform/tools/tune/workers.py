@@ -15,6 +15,8 @@ from xform.errors import XformError
 
 Start = Callable[[], Callable[[Any], Any]]  # runs once in each process, and gives the function that does a task
 
+_STARTING_SECONDS = 600  # it may have large inputs to make
+
 
 @dataclass(frozen=True)
 class Lost:
@@ -63,8 +65,9 @@ class Workers:
     def _collect(self, worker: "_Worker", has_spoken: bool) -> Any:
         if not has_spoken and time.monotonic() < worker.due:
             return None
+        patience = self._timeout if worker.started else _STARTING_SECONDS
         try:
-            result = worker.pipe.recv() if has_spoken else Lost("hung", f"no answer in {self._timeout:g} s")
+            result = worker.pipe.recv() if has_spoken else Lost("hung", f"no answer in {patience:g} s")
         except (EOFError, OSError):
             result = Lost("crashed", worker.cause_of_death())
         if not worker.started:
@@ -89,7 +92,7 @@ class _Worker:
         self.process.start()
         theirs.close()
         self.task: Any = None
-        self.started, self.due = False, float("inf")
+        self.started, self.due = False, time.monotonic() + _STARTING_SECONDS
 
     def send(self, timeout: float) -> None:
         self.due = time.monotonic() + timeout
