@@ -88,9 +88,9 @@ def _checked(launch: LaunchPlan, loop: For, bare: KernelAssembly, hinted: Kernel
     steps = [_steps(tally, stretch) for stretch in stretches]
     warnings = []
     if after is None:
-        warnings.append("the compiler unrolled or reshaped the loop, so its order cannot be checked")
+        warnings.append("its order cannot be checked: the compiler unrolled or reshaped it, or it holds other loops")
     elif any(made.count(kind) > wanted[kind] for made, wanted in zip(after, counts, strict=True) for kind in _IN_LDS):
-        warnings.append("the compiler moved an LDS access across a barrier, or split one; do not trust this build")
+        warnings.append("the compiler moved an LDS access across a barrier; do not trust this build")
     elif not all(map(_follows, after, steps)):
         merged = any(Counter(made) != wanted for made, wanted in zip(after, counts, strict=True))
         cause = "it merged or moved some of the counted accesses" if merged else "dependences or registers forbid it"
@@ -167,6 +167,7 @@ def _compiled(kernel: KernelAssembly, counts: list[Counter[str]]) -> list[str] |
 
     alike = [loop for loop in kernel.loops if loop.kinds["barrier"] == len(counts) - 1]
     alike = [loop for loop in alike if loop.kinds["matrix"] == total[_LETTERS["mfma"]]]
+    alike = [loop for loop in alike if all(letters(loop).count(kind) <= total[kind] for kind in _IN_LDS)]
     if not alike:
         return None
     line = letters(

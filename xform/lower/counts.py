@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 from xform.ir.dtypes import BYTES
 from xform.ir.expr import Cast, Expr, Op
+from xform.ir.index import Index
 from xform.lower import ops
 from xform.lower.plan import Report
-from xform.lower.thread import Call, Declare, For, If, Let, Section, Set, Statement, Symbol, statements
+from xform.lower.thread import Call, Declare, For, If, Let, Register, Section, Set, Statement, Symbol, statements
 
 # The classes are those of AMD's scheduling masks, on every target.
 WORDS = {
@@ -63,6 +64,8 @@ class Tally:
                 case For() if is_unrolled(statement):
                     trips = int(statement.stop - statement.start)
                     found.update({use: count * trips for use, count in self.uses(statement.body).items()})
+                    for use in self._invariant(statement):
+                        found[use] -= trips - 1
                 case If() | Section():
                     found.update(self.uses(statement.body))
                 case Set(_, Expr() as value) | Let(_, Expr() as value) | (Call() as value):
@@ -74,6 +77,13 @@ class Tally:
         for use, count in self.uses(body).items():
             found[use.kind] += count
         return found
+
+    def _invariant(self, loop: For) -> Iterator[Use]:
+        """Arithmetic on the same registers for every element, which the compiler does once."""
+        for node in (node for s in loop.body if isinstance(s, Set) for node in _nodes(s.value)):
+            slots = [leaf.slot for leaf in _nodes(node) if isinstance(leaf, Register)]
+            if slots and not any(loop.variable.name in slot.names for slot in slots):
+                yield from self._of(node)
 
     def _of(self, node: Expr) -> list[Use]:
         match node:
@@ -103,14 +113,21 @@ def is_unrolled(loop: For) -> bool:
 def count_reports(program: tuple[Statement, ...], dtypes: dict[str, str]) -> list[Report]:
     """One for the steady state of each loop. A producer's and its consumers' halves of a loop count together."""
     tally = Tally(program, dtypes)
-    loops: dict[str, Counter[tuple[str, Use]]] = {}
+    bodies: dict[str, list[list[Section]]] = {}
     for loop in statements(program):
         if isinstance(loop, For) and loop.origin is not None and loop.origin.steady:
+            bodies.setdefault(loop.origin.name, []).append(list(_sections(loop.body)))
+    reports = []
+    for name, halves in bodies.items():
+        owners = _owners([section.origin for half in halves for section in half if section.origin])
+        whole: Counter[tuple[str, Use]] = Counter()
+        for half in halves:
             found: Counter[tuple[str, Use]] = Counter()
-            for part, section in _parts(list(_sections(loop.body))):
+            for part, section in _parts(half, owners):
                 found.update({(part, use): count for use, count in tally.uses([section]).items()})
-            loops[loop.origin.name] = loops.get(loop.origin.name, Counter()) | found
-    return [_report(name, found) for name, found in loops.items() if found]
+            whole |= found
+        reports += [_report(name, whole)] if whole else []
+    return reports
 
 
 def _report(loop: str, found: Counter[tuple[str, Use]]) -> Report:
@@ -131,18 +148,21 @@ def _sections(body: Iterable[Statement]) -> Iterator[Section]:
             yield from list(_sections(statement.body)) * trips
 
 
-def _parts(sections: list[Section]) -> Iterator[tuple[str, Section]]:
-    """A contraction's part is itself and the copies that feed it. Other work is named by where it stands."""
-    origins = [section.origin for section in sections if section.origin is not None]
-    contractions = [op for op in origins if isinstance(op, ops.Product)]
-    owners: dict[ops.Operation, str] = {op: op.assign.name for op in contractions}
-    pending: list[ops.Operation] = list(contractions)
+def _owners(origins: list[ops.Operation]) -> dict[ops.Operation, str]:
+    """Each contraction's name, for itself and for the copies that feed it."""
+    owners: dict[ops.Operation, str] = {op: op.assign.name for op in origins if isinstance(op, ops.Product)}
+    pending = list(owners)
     for reader in pending:
         for op in filter(_only_moves, origins):
             if op not in owners and op.writes() & reader.reads() - reader.writes():
                 owners[op] = owners[reader]
                 pending.append(op)
-    place = f"before {contractions[0].assign.name}" if contractions else ""
+    return owners
+
+
+def _parts(sections: list[Section], owners: dict[ops.Operation, str]) -> Iterator[tuple[str, Section]]:
+    """Work that no contraction owns is named by where it stands."""
+    place = next((f"before {name}" for name in owners.values()), "")
     for section in sections:
         if isinstance(section.origin, ops.Product):
             place = f"after {section.origin.assign.name}"
@@ -156,10 +176,10 @@ def _only_moves(op: ops.Operation) -> bool:
     return not any(isinstance(n, Op) and n.dtype in ("f32", "f64") and n.name != "where" for n in nodes)
 
 
-def _nodes(value: Expr) -> Iterator[Expr]:
-    yield value
-    for child in value.args if isinstance(value, Call) else value.children():
-        if isinstance(child, Expr):
+def _nodes(value: Expr | Index) -> Iterator[Expr]:
+    if isinstance(value, Expr):
+        yield value
+        for child in value.args if isinstance(value, Call) else value.children():
             yield from _nodes(child)
 
 
