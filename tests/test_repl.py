@@ -144,6 +144,11 @@ def test_a_typed_kernel_to_a_saved_script_that_replays_to_the_same_code():
     assert "# a } in a comment" in Path("my k.xform").read_text() and "auto" not in steps_in("my k.xform")
 
 
+def test_a_pasted_schedule_for_another_target_is_kept_and_not_applied():
+    workspace = opened(MATMUL, "goto 2", "schedule h for matmul on sm_90 { specialize-warps C }", TEST, "save")
+    assert applied(workspace) == STEPS[:2] and steps_in("m.xform", "h") == ["specialize-warps C"]
+
+
 def test_a_retyped_kernel_keeps_its_steps():
     workspace = opened(MATMUL, "goto 2", KERNEL.partition("\n")[2].replace("= sum", "= 2 * sum"))
     assert applied(workspace) == STEPS[:2] and "2 * sum" in workspace.state.text and workspace.unsaved

@@ -132,10 +132,12 @@ class State:
         script, last = self._parsed(whole), _identity(items[-1])
         state = replace(self, script=script, chosen=None, applied=0)
         if last[0] == "schedule":
-            state = state.switched(last[2], last[1])
-            return state.at(len(state.schedule.steps))
+            typed = state.switched(last[2], last[1])
+            if self.target in (typed.schedule.targets or (self.target,)):
+                return typed.at(len(typed.schedule.steps))
         if self.chosen and (last[0] != "kernel" or last[1] == self.chosen.kernel):
-            name = schedule_for(self.script.file, self.chosen, self.target).name
+            file = self.script.file
+            name = (self.chosen if self.text == file.text else schedule_for(file, self.chosen, self.target)).name
             state = state.switched(self.chosen.kernel, name)
             return state.at(min(self.applied, len(state.schedule.steps)))
         if last[0] == "kernel" or len(script.file.kernels) == 1:
