@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from xform.lower.block import Block
-from xform.lower.ops import Acquire, Barrier, Body, Loop, Map, Nested, Operation, Pin, Product, Release, Wait
+from xform.lower.ops import Acquire, Barrier, Body, Loop, Map, Nested, Operation, Pin, Product, Release, Wait, walk
 
 # What is in flight, each with the fewest groups that may have been committed after it. A key is (kind, name, n):
 # a result, a register operand, a shared tile, or a ring's slot that was acquired n acquisitions ago.
@@ -47,8 +47,7 @@ def _placed(block: Block, body: Body, flight: Flight) -> tuple[Body, Flight]:
 def _nested(block: Block, op: Nested, flight: Flight) -> tuple[Nested, Flight]:
     while True:
         inner, after = _placed(block, op.body, flight)
-        if isinstance(op, Loop) and after and _opens_with_barrier(op.body) and any(k[0] == "tile" for k in after):
-            # Nothing is gained by flying round the loop, and ptxas may serialise what does.
+        if isinstance(op, Loop) and after and not _only_accumulates(op.body, after):
             results = sorted(name for kind, name, _ in after if kind == "result")
             inner, after = (*inner, Wait("matrix", 0, tuple(results))), {}
         merged = _merged(flight, after)
@@ -57,9 +56,10 @@ def _nested(block: Block, op: Nested, flight: Flight) -> tuple[Nested, Flight]:
         flight = merged
 
 
-def _opens_with_barrier(body: Body) -> bool:
-    first = next((op for op in body if not isinstance(op, Wait)), None)
-    return isinstance(first, Barrier) and not first.warp
+def _only_accumulates(body: Body, flight: Flight) -> bool:
+    """Whether the flight can go round the loop. If the next iteration must land it, ptxas may serialise it."""
+    keys = [key for key in flight if key[0] != "slot"]
+    return not any(_conflicts(op, key) for op in walk(body) for key in keys)
 
 
 def _merged(*flights: Flight) -> Flight:
