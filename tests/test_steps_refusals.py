@@ -142,6 +142,12 @@ def chain(length, term="tanh({}[i])"):
     return kernel(f"(T0: f32[N]) -> (T{length}: f32[N])", *lines)
 
 
+def doubling(length):
+    gaps = enumerate(100 * 3**n for n in range(length))
+    pairs = ((f"P{n} = pad(T{n}, (0, {gap}))", f"T{n + 1}[i < N] = P{n}[i] + P{n}[i + {gap}]") for n, gap in gaps)
+    return kernel(f"(T0: f32[N]) -> (T{length}: f32[N])", *(line for pair in pairs for line in pair))
+
+
 def fused_one_by_one(length):
     return [f"tile T{length} i=64 on=blocks", *(f"fuse T{n} at=T{length}.i" for n in range(length - 1, 0, -1))]
 
@@ -151,10 +157,11 @@ def fused_one_by_one(length):
     [
         (chain(40, "{}[i] * {}[(i + 1) % N]"), "fuse " + " ".join(f"T{n}" for n in range(1, 40))),
         (chain(300), "fuse " + " ".join(f"T{n}" for n in range(1, 300))),
+        (doubling(20), "tile T20 i=64 on=blocks; fuse P0 at=T20.i"),
         (MATMUL, "; ".join(f"tile C k={size}" for size in range(100, 0, -1))),
         (MATMUL, "; ".join(f"split-axis C axis=m into=(m, m{n}) size=3" for n in range(100))),
     ],
-    ids=["inlining that doubles", "deep inlining", "loops", "splits"],
+    ids=["inlining that doubles", "deep inlining", "recomputation that doubles", "loops", "splits"],
 )
 def test_a_schedule_past_a_limit_is_refused_within_a_second(text, steps):
     start = time.process_time()

@@ -34,7 +34,7 @@ def check_size(name: str, value: Expr) -> None:
     count, waiting = 0, [(value, 1)]
     while waiting:
         node, depth = waiting.pop()
-        count += 1 + sum(len(index.key) for index in node.indices()) // 200
+        count += 1 + sum(len(index.key) for index in node.indices()) // 50
         if count > MOST_NODES or depth > DEEPEST:
             raise XformError(
                 f"inlining would take {name} past the limit of {MOST_NODES} operations, {DEEPEST} deep; "

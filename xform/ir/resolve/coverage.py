@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass
 
+from xform.errors import XformError
 from xform.ir import index as ix
 from xform.ir.expr import Read
 from xform.ir.index import Index
 from xform.ir.regions import reads_data, span
 from xform.ir.resolve.scopes import Draft, Range, Scope, Work
+
+MOST_REGIONS = 64  # of one tensor in one loop; each conflicting resize can double them
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,11 @@ def regions(draft: Draft, scope: Scope, accesses: list[Access], shape: tuple[Ind
                 found.remove(other)
                 region = Region(joined, other.accesses + region.accesses)
         found.append(region)
+        if len(found) > MOST_REGIONS:
+            raise XformError(
+                f"{access.read.tensor} would be needed in more separate pieces than the limit of {MOST_REGIONS}; "
+                "fuse or stage less"
+            )
     return found
 
 
