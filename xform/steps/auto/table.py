@@ -104,5 +104,5 @@ LONGEST_SERIAL_WORK = 64 * 1024  # elements for one block, while other processor
 LARGEST_PRIVATE_TILE = 64 * 1024  # elements; a fusion that needs more is cut
 
 SLOW_FUNCTIONS = ("exp", "exp2", "log", "tanh", "erf", "sin", "cos", "sigmoid", "gelu", "gelu_tanh")
-INLINED_OPERATIONS = 240  # in one statement
+INLINED_OPERATIONS = 100  # in one statement
 UNKNOWN_LENGTH, UNKNOWN_FEATURES = 4096, 128  # assumed until the sizes are known

@@ -1,0 +1,83 @@
+"""Fused kernels move each byte once, in wide accesses, and reduce with few atomics."""
+
+import re
+
+import pytest
+from auto_support import TARGETS, Scheduled, kernel, sized
+
+import xform
+from xform.backends.assembly import assemble
+from xform.backends.compilers import why_no_compiler
+from xform.targets import target_named
+
+ROWS = "(X: f16[R, 2 * C], C: size) -> (Y: f16[R, 2 * C])"
+RESIZES = {
+    "rotation of a computed tensor": kernel(
+        ROWS,
+        "W[r, c] = tanh(X[r, c])",
+        "Low = W[:, :C]",
+        "High = W[:, C:]",
+        "Turned = concat(High, Low, axis=-1)",
+        "Y[r, c] = W[r, c] - Turned[r, c]",
+    ),
+    "reversal": kernel(ROWS, "Y = X[:, ::-1]"),
+    "swapped neighbours": kernel(ROWS, "Y[r, c] = X[r, c] - 2 * X[r, c + 1 - 2 * (c % 2)]"),
+    "repeated elements": kernel("(X: f16[R, C]) -> (Y: f16[R, 2 * C])", "Y[r, c] = X[r, c // 2] + c"),
+    "pad after exp": kernel(
+        "(X: f16[R, C], Z: f16[R, C]) -> (Y: f16[R, 2 * C + 8])",
+        "E[r, c] = exp(X[r, c])",
+        "Joined = concat(E, Z, axis=1)",
+        "Y = pad(Joined, (0, 0), (8, 0), value=-1)",
+    ),
+}
+
+
+@pytest.mark.parametrize(("name", "target"), list(zip(RESIZES, (*TARGETS, "sm_80"), strict=True)))
+def test_a_resize_is_one_launch_that_reads_each_input_once_in_vectors(name, target):
+    scheduled = Scheduled(RESIZES[name], "R=70 C=48", target)
+    scheduled.check("sim")
+    counts = scheduled.counts()
+    assert counts["launches"] == 1
+    assert counts["global_read"] == sum(getattr(array, "nbytes", 0) for array in scheduled.problem.arguments.values())
+    widths = re.findall(r"xf_(?:load|store|copy_async)\w*<(\d+)>\(\w+,", scheduled.source.partition("XF_KERNEL(")[2])
+    assert widths and min(map(int, widths)) >= 4
+
+
+def test_a_tile_can_arrive_and_leave_by_tma():
+    text = kernel("(X: f16[R, C]) -> (Y: f16[R, C])", "Y[r, c] = X[r, c]")
+    scheduled = Scheduled(text, "R=20 C=64", "sm_90", ["tile Y r=8 on=blocks", "stage X at=Y.r"], auto=False)
+    scheduled.check("sim")
+    assert scheduled.counts()["tma"] >= 6
+
+
+def test_moments_of_a_product_take_one_launch_and_an_atomic_for_each_tile_and_group():
+    text = kernel(
+        "(A: f16[M, K], B: f16[K, N]) -> (C: f16[M, N], Mean: f32[4], Top: f32[4])",
+        "C[m, n] = sum(k, A[m, k] * B[k, n])",
+        "Groups = reshape(C, (4, M // 4 * N))",
+        "Mean[g] = mean(i, Groups[g, i])",
+        "Top[g] = max(i, Groups[g, i])",
+    )
+    scheduled = Scheduled(text, "M=128 N=128 K=16")
+    scheduled.check("sim")
+    counts = scheduled.counts()
+    assert (counts["launches"], counts["atomics"]) == (1, 2 * 4 * 2)
+
+
+FULL = {
+    "rope": "B=2 H=32 S=8192 D=128",
+    "softmax": "R=16384 C=8192",
+    "layernorm": "R=32768 C=4096",
+}
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])
+@pytest.mark.parametrize("name", FULL)
+def test_the_real_compilers_keep_global_accesses_16_bytes_wide_and_spill_nothing(name, target):
+    if reason := why_no_compiler(target_named(target)):
+        pytest.skip(reason)
+    compiled, sizes = xform.load(name).compile(target=target, backend="numpy"), sized(FULL[name])
+    (assembly,) = assemble(compiled.plan(sizes), compiled.source_for(sizes)).values()
+    accesses = {i.opcode for i in assembly.instructions if re.match(r"(LDG|LDGSTS|STG)\.|global_", i.opcode)}
+    assert accesses and all(".128" in opcode or opcode.endswith("dwordx4") for opcode in accesses)
+    assert assembly.stack_bytes == 0
