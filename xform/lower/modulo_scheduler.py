@@ -9,6 +9,7 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
@@ -58,6 +59,14 @@ class ModuloSchedule:
 
 def schedule(operations: Sequence[Operation], edges: Sequence[Edge], units: Mapping[str, int]) -> ModuloSchedule:
     """Always valid. A graph that no interval can satisfy is a ValueError."""
+    return _schedule(tuple(operations), tuple(edges), tuple(units.items()))
+
+
+@lru_cache(maxsize=64)  # lowering asks again each time that it tries to fit in less shared memory
+def _schedule(
+    operations: tuple[Operation, ...], edges: tuple[Edge, ...], resources: tuple[tuple[str, int], ...]
+) -> ModuloSchedule:
+    units = dict(resources)
     for operation in operations:
         for (resource, _), count in Counter(operation.reservations).items():
             if count > units.get(resource, 0):
