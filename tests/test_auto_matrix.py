@@ -90,6 +90,17 @@ def test_a_gate_loads_its_shared_operand_once():
     assert {"fuse U at=G.k", "stage X A B at=G.k"} <= set(scheduled.steps)
 
 
+def test_queries_that_are_packed_with_the_keys_are_copied_once():
+    text = kernel(
+        "(X: f16[M, 3, D]) -> (O: f16[M, D])",
+        "O[m, e] = sum(n, softmax(n, sum(d, X[m, 0, d] * X[n, 1, d]) / 8) * X[n, 2, e])",
+    )
+    scheduled = Scheduled(text, "M=130 D=32")
+    (launch,) = scheduled.nest.launches
+    assert sum(buffer.space == "shared" for buffer in launch.buffers) == 1
+    scheduled.check("sim")
+
+
 def test_decoding_merges_the_heads_of_a_group_and_splits_the_keys():
     scheduled = Scheduled(ATTENTION, "B=1 H=8 G=2 M=2 N=2100 D=16 E=16")
     assert scheduled.step("merge-axes") == "merge-axes O S axes=(inner, m) into=rows"

@@ -21,8 +21,17 @@ def place_copies(draft: Draft, stage: Stage, scope: Scope) -> bool:
             boxed.append(Access(work, read, read.subscripts))
         else:
             _gather(draft, stage, scope, work, read, gathered)
-    for region in regions(draft, scope, boxed, draft.source.tensors[stage.tensor].shape):
-        _copy_box(draft, stage, scope, region)
+    found = regions(draft, scope, boxed, draft.source.tensors[stage.tensor].shape)
+    moving = [region for region in found if any(scope.name in reach.offset.names for reach in region.ranges)]
+    for region in found:
+        # Of one tensor that packs queries with keys, only the keys are copied in every iteration.
+        stays = (
+            moving
+            and region not in moving
+            and stage.tensor not in draft.forms
+            and len(region.accesses[0].read.reads()) == 1
+        )
+        _copy_box(draft, stage, scope.parent if stays and scope.parent else scope, region)
     return bool(reads)
 
 
