@@ -22,6 +22,7 @@ from xform.backends import reference
 from xform.backends.numpy_values import NUMPY_TYPES
 from xform.errors import XformError
 from xform.ir.verify import verify
+from xform.lower.storage import SharedMemoryOverflow
 from xform.syntax import check_sizes, parse, parse_steps
 from xform.targets import TARGETS
 
@@ -78,7 +79,7 @@ def random_case(seed, target=None):
 
 
 def check(case, backend="numpy", steps=None):
-    """Raises AssertionError on a wrong number. XformError means that the target has no room for the schedule."""
+    """Raises AssertionError on a wrong number."""
     compiled, arguments, sizes = case.compile(backend, steps), case.arguments(), case.kernel.sizes
     verify(compiled.nest(sizes))
     results, outputs = compiled(**arguments), compiled.kernel.outputs
@@ -88,6 +89,11 @@ def check(case, backend="numpy", steps=None):
     for name, result in zip(outputs, results if len(outputs) > 1 else [results], strict=True):
         margin = tolerance * case.kernel.scales[name]
         np.testing.assert_allclose(result.astype("f8"), expected[name], tolerance, margin, err_msg=f"output {name}")
+
+
+def is_refusal(error):
+    """Whether the schedule asks for what the target lacks. Any other XformError, such as the simulator's, is a fault."""
+    return isinstance(error, SharedMemoryOverflow) or error.message.startswith("insert-sched-barrier")
 
 
 def _outcome(seed, options):
@@ -100,7 +106,9 @@ def _outcome(seed, options):
     try:
         check(case, options.backend)
     except XformError as error:
-        return "refused", error.message.splitlines()[0]
+        if is_refusal(error):
+            return "refused", error.message.splitlines()[0]
+        return "failed", f"{case.script}Traceback: {error}"
     except Exception:
         return "failed", case.script + traceback.format_exc(-4)
     return "passed", ""

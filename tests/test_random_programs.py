@@ -5,7 +5,7 @@ import random
 import re
 
 import pytest
-from random_programs import check, random_case
+from random_programs import check, is_refusal, random_case
 
 import xform
 from xform.errors import XformError
@@ -43,7 +43,8 @@ def test_the_simulator_agrees_with_the_reference(target, number):
                 random_case(10_000 + 5 * (4 * number + list(TARGETS).index(target)) + attempt, target), "sim"
             )
         except XformError as error:
-            refusal = error  # a random schedule may not fit the target
+            assert is_refusal(error), error
+            refusal = error
     raise refusal
 
 

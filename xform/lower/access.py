@@ -37,6 +37,16 @@ def offset(block: Block, access: Read) -> Index:
     return flat
 
 
+def covers(block: Block, access: Read, axes: Sequence[Axis]) -> bool:
+    """Whether the access meets every element of its buffer once, by bare axes of the box."""
+    extents = {axis.name: axis.extent for axis in axes}
+    names = [at.name for at in access.subscripts if at != 0]
+    return len(set(names)) == len(names) and all(
+        extent == (1 if at == 0 else extents.get(at.name or ""))
+        for at, extent in zip(access.subscripts, block.buffers[access.tensor].shape, strict=True)
+    )
+
+
 def predicated_read(value: Expr) -> tuple[Read, list[Index]] | None:
     """The read and its guards, if the value is nothing but that read where they hold and 0 elsewhere."""
     match value:

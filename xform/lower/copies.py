@@ -7,7 +7,7 @@ from dataclasses import replace
 from xform.ir import index as ix
 from xform.ir.expr import Read
 from xform.ir.index import Index
-from xform.lower.access import VECTOR_BYTES, bounds, by_stride, copied, implies, vector_width
+from xform.lower.access import VECTOR_BYTES, bounds, by_stride, copied, covers, implies, vector_width
 from xform.lower.block import Block
 from xform.lower.ops import AsyncCopy, Body, Loop, Map, Operation, TensorCopy, Work, expand, walk, when, works
 from xform.targets.layout import Digit, Layout, Spread, thread_digits
@@ -16,12 +16,13 @@ _LONGEST_BOX, _HIGHEST_RANK, _MOST_PIECES = 256, 5, 32
 
 
 def is_inbound(block: Block, op: Operation) -> bool:
-    """A copy into shared memory that depends on nothing the block computes, and so can run early."""
+    """A copy into a whole shared tile that depends on nothing the block computes, and so can run early."""
     return (
         isinstance(op, Work)
         and op.assign.target.tensor in block.tiles
         and copied(block, op.assign) is not None
         and not op.reads() & block.private
+        and covers(block, op.assign.target, op.assign.axes)
     )
 
 

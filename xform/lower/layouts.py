@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from xform.ir.expr import Const, Read
 from xform.ir.nest import Assign
-from xform.lower.access import VECTOR_BYTES, bounds, by_stride, points, predicated_read, vector_width
+from xform.lower.access import VECTOR_BYTES, bounds, by_stride, covers, points, predicated_read, vector_width
 from xform.lower.block import Block
 from xform.lower.boxes import by_priority, is_outer_product, leading_access, through_private_total
 from xform.lower.ops import Body, Map, Nested, Operation, Product, Work, data_reads, each_body, expand, walk, works
@@ -154,7 +154,7 @@ class _Inference:
             indices += work.assign.guards
             for access in (work.assign.target, *work.assign.value.reads()):
                 indices += access.subscripts
-                if access.tensor in users and self._aligned(access, work.assign):
+                if access.tensor in users and covers(block, access, work.assign.axes):
                     users[access.tensor].append(work)
                 else:
                     users.pop(access.tensor, None)
@@ -162,15 +162,6 @@ class _Inference:
         for read in data_reads(indices):
             users.pop(read.tensor, None)
         return users
-
-    def _aligned(self, access: Read, assign: Assign) -> bool:
-        extents = {axis.name: axis.extent for axis in assign.axes}
-        names = [at.name for at in access.subscripts if at != 0]
-        shape = self.block.buffers[access.tensor].shape
-        return len(set(names)) == len(names) and all(
-            extent == (1 if at == 0 else extents.get(at.name or ""))
-            for at, extent in zip(access.subscripts, shape, strict=True)
-        )
 
     def _anchor(self, product: Product) -> None:
         row, roles, (first, second) = product.instruction, dict(product.roles), product.factors

@@ -33,6 +33,8 @@ _CHEAP = ("abs", "floor", "round", "relu")
 
 def modulo_schedule(block: Block, loop: Loop, ops: Body) -> list[Staged]:
     assert loop.marks.modulo is not None
+    if not ops:
+        return []
     if any(isinstance(op, Commit | Wait) or not op.touches() for op in walk(ops) if not isinstance(op, Loop)):
         block.note(f"modulo-schedule {loop.name} found nothing to overlap: pipeline the loop's copies first")
         return [Staged(op) for op in ops]

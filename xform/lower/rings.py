@@ -52,6 +52,9 @@ def _build(block: Block, entries: list[Staged], names: tuple[str, ...], loop: Lo
     for load in loads[1:]:
         entries.remove(load)
     readers = [entries[at] for at in _readers(entries, tiles)] or [fill]
+    if depth == 1 and entries.index(readers[0]) < entries.index(fill):  # a modulo schedule had it a stage earlier
+        entries.remove(fill)
+        entries.insert(entries.index(readers[0]), fill)
     acquire = Staged(Acquire(ring, use), lags[0])
     entries.insert(entries.index(readers[0]) + (readers[0] is fill), acquire)
     if loop is not None:
