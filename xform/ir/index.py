@@ -37,7 +37,8 @@ class Atom:
         self.kind, self.name, self.payload = kind, name, payload
         self.args: tuple[Any, ...] = args  # of a variable: its inclusive bounds, None where it has none
         inner = [arg for arg in args if arg is not None]
-        self.key: str = f"{name or '~' + kind}({','.join(arg.key if arg is not None else '' for arg in args)})"
+        # The key of 0 is empty, so a missing bound needs a mark of its own.
+        self.key: str = f"{name or '~' + kind}({','.join(arg.key if arg is not None else '?' for arg in args)})"
         deepest = max((atom.depth for arg in inner for atom in arg.atoms()), default=0)
         # Proofs eliminate the deepest atom first, because its bounds may cancel against the others.
         self.depth: int = deepest + 1 if kind != "var" else deepest + (100 if args[1] is not None else 0)
