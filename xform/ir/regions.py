@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from xform.ir import index as ix
 from xform.ir.index import Index
 
+_FAR = 2**62
 Running = Mapping[str, Index]  # variables that run from 0, with their extents
 
 
@@ -20,6 +21,15 @@ class Span:
 
 def reads_data(index: Index) -> bool:
     return any(atom.kind == "data" for atom in index.all_atoms())
+
+
+def tamed(index: Index) -> Index:
+    """The index with its data clamped, which keeps its sign: a limit of 2**63 - 1 must not overflow a loop's bounds."""
+    data = Index({monomial: factor for monomial, factor in index.terms if reads_data(Index({monomial: 1}))})
+    if data == 0:
+        return index
+    sign = 1 if data.terms[0][1] > 0 else -1  # negating the lowest integer would overflow too
+    return index - data + ix.minimum(ix.maximum(data * sign, -_FAR), _FAR) * sign
 
 
 def span(index: Index, running: Running, sizes: frozenset[str]) -> Span | None:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from xform.ir import index as ix
 from xform.ir.expr import Const, Op, as_guards
 from xform.ir.index import Index
+from xform.ir.regions import tamed
 from xform.lower.access import bounds
 from xform.lower.block import Block
 from xform.lower.ops import Bind, Body, Loop, Map, Operation, Product, TensorCopy, When, Work, data_reads, expand, walk
@@ -22,9 +23,9 @@ def split_ranges(block: Block, body: Body) -> Body:
             if parts and (slope := parts[0].value) and not any(ix.nonnegative(fact - known) for known in facts):
                 facts.append(fact)
                 if slope > 0:
-                    first = ix.maximum(first, ix.ceildiv(-parts[1], slope))
+                    first = ix.maximum(first, ix.ceildiv(-tamed(parts[1]), slope))
                 else:
-                    stop = ix.minimum(stop, parts[1] // -slope + 1)
+                    stop = ix.minimum(stop, tamed(parts[1]) // -slope + 1)
         if not facts or ix.nonnegative(first - stop):
             return (loop,)
         name, masked = (

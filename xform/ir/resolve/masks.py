@@ -9,7 +9,7 @@ from xform.ir.expr import Cast, Const, Expr, IndexValue, Op, Read, as_guards, id
 from xform.ir.form import Form, Part
 from xform.ir.index import Index
 from xform.ir.program import Source
-from xform.ir.regions import Running, reads_data, span
+from xform.ir.regions import Running, reads_data, span, tamed
 
 _NEVER = ix.const(-1)
 _DEEPEST = 24  # definitions looked through
@@ -32,7 +32,7 @@ def needed_where(source: Source, form: Form, state: Part) -> list[Index]:
 
 def bounds(name: str, stop: Index, guards: Iterable[Index]) -> tuple[Index, Index]:
     """The iterations of a loop in which all guards can be >= 0."""
-    start = ix.const(0)
+    start, trips = ix.const(0), stop
     for guard in guards:
         if sides := _either(guard):
             starts, stops = zip(*(bounds(name, stop, [side]) for side in sides), strict=True)
@@ -41,11 +41,14 @@ def bounds(name: str, stop: Index, guards: Iterable[Index]) -> tuple[Index, Inde
         line = _undivided(guard, name).split(name)
         if line is None or line[0].value is None:
             continue
-        slope, rest = line[0].value, line[1]
+        slope, rest = line[0].value, tamed(line[1])
+        # Data can put a bound anywhere, and the loop's variable is only as wide as its trips.
         if slope > 0:
-            start = ix.maximum(start, ix.ceildiv(-rest, slope))
+            first = ix.ceildiv(-rest, slope)
+            start = ix.maximum(start, ix.minimum(first, trips) if reads_data(rest) else first)
         elif slope < 0:
-            stop = ix.minimum(stop, rest // -slope + 1)
+            end = rest // -slope + 1
+            stop = ix.minimum(stop, ix.maximum(end, 0) if reads_data(rest) else end)
     return start, stop
 
 

@@ -7,7 +7,7 @@ from xform.ir.index import Index
 from xform.lower.access import by_stride, copied, offset
 from xform.lower.block import BLOCK
 from xform.lower.codegen.maps import padded
-from xform.lower.codegen.transfers import Held, located
+from xform.lower.codegen.transfers import Held, located, with_data
 from xform.lower.codegen.writer import Writer
 from xform.lower.copies import piece_corner, piece_count
 from xform.lower.ops import Acquire, AsyncCopy, Fill, Release, Ring, RingUse, TensorCopy
@@ -47,6 +47,7 @@ def initialise(out: Writer, ring: Ring) -> None:
 def write_fill(out: Writer, fill: Fill) -> None:
     block = out.block
     with out.when([] if block.roles else [-out.thread]):
+        fill = replace(fill, use=with_data(out, fill.use))
         if fill.ring.reused:
             out.call("xf_mbar_wait", *_empty(fill), (fill.use // fill.ring.slots + 1) % 2)
         arriving = sum(piece_count(c) * math.prod(c.box) * block.item_bytes(c.tile) for c in fill.copies)
@@ -61,11 +62,13 @@ def write_fill(out: Writer, fill: Fill) -> None:
 
 
 def write_acquire(out: Writer, acquire: Acquire) -> None:
+    acquire = replace(acquire, use=with_data(out, acquire.use))
     out.call("xf_mbar_wait", *_full(acquire), acquire.use // acquire.ring.slots % 2)
 
 
 def write_release(out: Writer, release: Release) -> None:
     ring, cluster = release.ring, out.block.cluster
+    release = replace(release, use=with_data(out, release.use))
     if not ring.elected:
         out.call("xf_fence_async")  # or the next TMA load could overtake this thread's loads from the slot
     if not ring.multicast:
@@ -99,7 +102,8 @@ def _piece(out: Writer, copy: TensorCopy, number: Index) -> tuple[tuple[Symbol, 
     corner = piece_corner(copy, number, out.thread)
     tile = replace(copy.tile, subscripts=tuple(at.substitute(corner) for at in copy.tile.subscripts))
     start = offset(out.block, tile) * out.block.item_bytes(tile)
-    return (Symbol(tile.tensor), start), [at.substitute(corner) for at in reversed(copy.tensor.subscripts)]
+    coordinates = [with_data(out, at.substitute(corner)) for at in reversed(copy.tensor.subscripts)]
+    return (Symbol(tile.tensor), with_data(out, start)), coordinates
 
 
 def _tensor_map(out: Writer, copy: TensorCopy) -> Symbol:

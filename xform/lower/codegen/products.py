@@ -6,7 +6,7 @@ from xform.ir import index as ix
 from xform.ir.expr import Const, Expr, IndexValue, Read, op
 from xform.ir.index import Index
 from xform.lower.block import WARPGROUP
-from xform.lower.codegen.transfers import Held, load, resident, temporary
+from xform.lower.codegen.transfers import Held, load, resident, temporary, with_data
 from xform.lower.codegen.writer import Writer
 from xform.lower.contractions import instruction_width
 from xform.lower.ops import Product
@@ -109,7 +109,8 @@ class _Descriptor:
             template = (width, panel if self.transposed else 16, eight_rows)
         else:
             template = (0, eight_rows, panel) if self.transposed else (0, panel, eight_rows)
-        out.add(Let(self.symbol, Call("xf_descriptor", (Symbol(access.tensor), self.origin), template, "u64")))
+        start = with_data(out, self.origin)
+        out.add(Let(self.symbol, Call("xf_descriptor", (Symbol(access.tensor), start), template, "u64")))
 
     def at(self, coordinates: dict[str, Index]) -> Expr:
         return Call("xf_advance", (self.symbol, self._bytes(coordinates) - self.origin), dtype="u64")
