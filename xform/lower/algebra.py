@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -42,6 +43,38 @@ def split_scale(value: Expr) -> tuple[Expr, float]:
             inner, scale = split_scale(x)
             return op("where", condition, masked, inner), scale
     return value, 1.0
+
+
+def split_rising(value: Expr) -> tuple[Expr, Callable[[Expr], Expr]]:
+    """(x, f) with value = f(x) to the last bit, for an f that scales by positive constants and so keeps order."""
+    match value:
+        case Op("mul", (Const(c) as scale, x)) | Op("mul" | "div", (x, Const(c) as scale)) if 1e-30 < c < 1e30:
+            inner, rising = split_rising(x)
+            return inner, lambda peak: op(value.name, rising(peak), scale)
+        case Op("where", (condition, x, Const(c) as masked)) if c == -math.inf:
+            inner, rising = split_rising(x)
+            return op("where", condition, inner, masked), rising
+        case Op("where", (condition, Const(c) as masked, x)) if c == -math.inf:
+            inner, rising = split_rising(x)
+            return op("where", condition, masked, inner), rising
+    return value, lambda peak: peak
+
+
+def keep_differences_exact(body: Body) -> Body:
+    """In exp(x * scale - peak), a fused multiply-add would leave the rounding of a large peak in place of 0."""
+
+    def exact(power: Expr) -> Expr:
+        match power:
+            case Op("sub", args):
+                return op("difference", *args)
+            case Op("mul", (x, Const() as scale)):
+                return op("mul", exact(x), scale)
+        return power
+
+    def rule(node: Expr) -> Expr:
+        return op(node.name, exact(node.args[0])) if isinstance(node, Op) and node.name in ("exp", "exp2") else node
+
+    return expand(body, lambda work: [work.rewrite(rule) if isinstance(work, Work) else work])
 
 
 def scaled(value: Expr, scale: float) -> Expr:
@@ -121,9 +154,7 @@ def _sink_scales(block: Block, ops: Body, writers: Counter[str], readers: Counte
             return work
         value, name = work.assign.value.rewrite(rule), work.assign.target.tensor
         inner, scale = split_scale(value)
-        if work.assign.combine == "peak":
-            value = scaled(inner, scale)
-        elif is_moderate(inner) and not work.assign.combine and name in block.private:
+        if is_moderate(inner) and not work.assign.combine and name in block.private:
             exact = block.buffers[name].dtype == "f32"
             if exact and writers[name] == 1 and readers[name] == local_readers[name]:
                 value, scales[name] = inner, scale

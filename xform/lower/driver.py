@@ -91,7 +91,7 @@ def _arranged(block: Block, pieces: int, spilled: set[str]) -> ops.Body:
     body = place_on_matrix_unit(block, body)
     block.threads = block.threads or boxes.default_threads(block, body)
     body = assign_layouts(block, boxes.fit(block, body))
-    body = combine_across_threads(block, mask_once(block, body))
+    body = combine_across_threads(block, algebra.keep_differences_exact(mask_once(block, body)))
     if pieces:
         body = coalesce(block, body, pieces)
     elif block.target.vendor == "nvidia" and ops.products(body):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from xform.ir import index as ix
 from xform.ir.expr import Axis, Const, Op, Read, identity, op
 from xform.ir.nest import Assign
-from xform.lower.algebra import scaled, split_scale
+from xform.lower.algebra import split_rising
 from xform.lower.block import Block
 from xform.lower.boxes import through_private_total
 from xform.lower.layouts import fragment_of
@@ -48,8 +48,8 @@ def _begun(block: Block, work: Operation) -> Body:
         return (work,)
     start, update, finish = through_private_total(block, work.assign, set())
     if update.combine == "peak":
-        inner, scale = split_scale(update.value)
-        update, finish = replace(update, value=inner), replace(finish, value=scaled(finish.value, scale))
+        inner, rising = split_rising(update.value)
+        update, finish = replace(update, value=inner), replace(finish, value=rising(finish.value))
     kept = {axis.name: layout[axis.name] for axis in start.axes}
     block.registers[start.target.tensor] = fragment_of(start.target, kept)
     return (_Deferred((Map(update, layout),), Map(start, kept), Map(finish, kept), tuple(digits)),)

@@ -160,6 +160,9 @@ XF_DEVICE double xf_sqrt(double x) { return __dsqrt_rn(x); }
 XF_DEVICE float xf_fma(float a, float b, float c) { return fmaf(a, b, c); }
 XF_DEVICE double xf_fma(double a, double b, double c) { return fma(a, b, c); }
 
+XF_DEVICE float xf_difference(float a, float b) { return __fsub_rn(a, b); }
+XF_DEVICE double xf_difference(double a, double b) { return __dsub_rn(a, b); }
+
 XF_DEVICE double xf_unfused_product(double a, double b) { return __dmul_rn(a, b); }
 
 XF_DEVICE float xf_peak(float a, float b) { return fmaxf(a, b); }

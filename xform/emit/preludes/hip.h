@@ -160,6 +160,10 @@ XF_DEVICE double xf_rsqrt(double x) { return 1 / __builtin_sqrt(x); }
 XF_DEVICE float xf_fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 XF_DEVICE double xf_fma(double a, double b, double c) { return __builtin_fma(a, b, c); }
 
+template <class T> XF_DEVICE T xf_difference(T a, T b) {
+  _Pragma("clang fp contract(off)") return a - b;
+}
+
 XF_DEVICE double xf_unfused_product(double a, double b) { double product = a * b; asm("" : "+v"(product)); return product; }
 
 XF_DEVICE float xf_peak(float a, float b) { return __builtin_fmaxf(a, b); }

@@ -24,6 +24,7 @@ static xf_u64 xf_bits_of(double x) { return xf_cast_bits<xf_u64>(x); }
 
 #define XF_FROM_LIBRARY(T)                                               \
   T xf_fma(T a, T b, T c) { return std::fma(a, b, c); }                  \
+  T xf_difference(T a, T b) { return a - b; }                            \
   T xf_sqrt(T x) { return std::sqrt(x); }                                \
   T xf_rsqrt(T x) { return 1 / std::sqrt((double)x); }                   \
   T xf_floor(T x) { return std::floor(x); }                              \
