@@ -121,6 +121,11 @@ def test_only_a_deep_product_with_few_tiles_is_split():
     deep.check()
 
 
+def test_an_axis_that_is_always_empty_is_not_merged_away():
+    text = kernel("(X: f16[B, 0, K], W: f16[N, K]) -> (Y: f16[B, 0, N])", "Y[b, s, n] = sum(k, X[b, s, k] * W[n, k])")
+    assert Scheduled(text, "B=5 K=64 N=72").launches == ["Y"]
+
+
 def test_short_rows_of_a_batch_are_merged():
     text = kernel("(X: f16[B, S, K], W: f16[N, K]) -> (Y: f16[B, S, N])", "Y[b, s, n] = sum(k, X[b, s, k] * W[n, k])")
     assert not Scheduled(text, "B=5 S=256 K=64 N=72").step("merge-axes")

@@ -183,6 +183,8 @@ def _finish(writer: Writer, group: Group, host: str, loops: list[str], tiling: T
 
 def _first_product(writer: Writer, group: Group, host: str) -> Product:
     found = [product for product in products_of(writer.now(group), [writer.statement(host)]) if product.part.state]
+    if not found:
+        raise Declined(f"{host} is no longer a product once its axes are merged, since one of them is empty")
     return min(found, key=lambda product: product.part.label != host)
 
 
@@ -206,6 +208,8 @@ def _candidates(group: Group, product: Product, economy: int) -> list[Tiling]:
         return [table.LAST_RESORT]
     if economy > 1 or product.part.value.dtype != "f32":
         rows = tuple(row for row in rows if row.rows * row.columns <= 64 * 128)
+    if product.part.value.dtype == "i64":
+        rows = tuple(replace(row, step=row.step // 4) for row in rows)  # each term takes several instructions
     if economy:
         rows = tuple(replace(row, depth=max(row.depth // 2, 2)) for row in rows)
     if product.dtype and not all(is_aligned(group, read) for read in group.inputs(product.operands)):
