@@ -149,6 +149,42 @@ def test_a_pasted_schedule_for_another_target_is_kept_and_not_applied():
     assert applied(workspace) == STEPS[:2] and steps_in("m.xform", "h") == ["specialize-warps C"]
 
 
+ITEMS = [
+    f"# Small.\n{TEST}  # ragged",
+    "# First.\nschedule s for matmul {\n  # inside\n  blocks()\n}",
+    "schedule later for matmul { tile C k=8 }",
+    "# Shared.\n# By all.\nsteps blocks() { tile C m=32 n=32 on=blocks }",
+    KERNEL.strip(),
+]
+
+
+@pytest.mark.parametrize("order", ["01234", "43120", "14203", "30412"])
+def test_a_whole_script_is_pasted_in_any_order_with_its_comments(order):
+    script = "\n\n".join(ITEMS[int(at)] for at in order) + "\n\n# The end.\n"
+    done = piped(None, script, "history", script, "check", "# not the script's", "save m.xform")
+    assert done.status == 0 and Path("m.xform").read_text() == script
+
+
+def test_a_faulty_item_in_a_paste_costs_only_itself():
+    done = piped(None, ITEMS[2], "test matmull(M=1)", KERNEL, "save m.xform")
+    assert done.status == 2 and "did you mean 'matmul'" in done.err and steps_in("m.xform") == ["tile C k=8"]
+    assert piped(None, TEST).status == 2
+
+
+@pytest.mark.parametrize(
+    ("lines", "block"),
+    [
+        (["goto end"], "{ both() }"),
+        (["goto end", STEPS[2]], f"{{\n  both()\n  {STEPS[2]}\n}}"),
+        (["next"], f"{{\n  {STEPS[0]}\n  # not applied: {STEPS[1]}\n}}"),
+    ],
+)
+def test_saving_a_schedule_that_is_one_call_of_a_sequence(lines, block):
+    text = f"{KERNEL}steps both() {{\n{STEPS[0]}\n{STEPS[1]}\n}}\nschedule s for matmul {{ both() }}  # why\n{TEST}"
+    opened(text, *lines, "save")
+    assert Path("m.xform").read_text() == text.replace("{ both() }", block)
+
+
 def test_a_retyped_kernel_keeps_its_steps():
     workspace = opened(MATMUL, "goto 2", KERNEL.partition("\n")[2].replace("= sum", "= 2 * sum"))
     assert applied(workspace) == STEPS[:2] and "2 * sum" in workspace.state.text and workspace.unsaved
@@ -261,8 +297,8 @@ def enter(child, keys, *answers):
 
 def test_in_a_terminal():
     child = terminal()
-    enter(child, f"\x1b[200~{KERNEL}{TEST}\x1b[201~\r", "M=40")
-    enter(child, f"{STEPS[0]}\r", "step 1 of 1", "shared bytes", r"\x1b\[32m\+ +blocks C.m")
+    enter(child, f"\x1b[200~{TEST}\n{KERNEL}\x1b[201~\r", "M=40")
+    enter(child, f"{STEPS[0]}\r", "step 1 of 1", r"\x1b\[32m\+ +blocks C.m", "shared bytes")
     enter(child, "tile C k=1\x03", "interrupted")
     child.send("kernel half(X: f32[N]) -> (Y: f32[N]) {\r")
     child.expect_exact("...>")

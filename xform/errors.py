@@ -39,6 +39,10 @@ class XformError(Exception):
         return f"{self.position}: {self.message}{excerpt}"
 
 
+class NotDefined(XformError):
+    """A kernel or sequence is missing, which another item could supply."""
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """The end of a message about an unknown word: the nearest choice, then all of them."""
     known = list(dict.fromkeys(choices))

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from xform.errors import suggest
+from xform.errors import NotDefined, suggest
 from xform.ir import index as ix
 from xform.ir.index import Index
 from xform.ir.kernel import Kernel
@@ -66,9 +66,10 @@ class StepReader:
             yield self._step(node, bindings)
             return
         if node.word not in self.sequences:
-            raise node.error(
+            raise NotDefined(
                 f"unknown sequence '{node.word}' (a step takes no parentheses: tile C m=64);"
-                f" {suggest(node.word, self.sequences)}"
+                f" {suggest(node.word, self.sequences)}",
+                node.position,
             )
         if node.word in callers:
             raise node.error(f"a sequence cannot call itself: {' -> '.join((*callers, node.word))}")

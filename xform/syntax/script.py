@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from xform.errors import Position, XformError, suggest
+from xform.errors import NotDefined, Position, XformError, suggest
 from xform.ir.dtypes import FLOATS
 from xform.ir.kernel import Kernel
 from xform.syntax import limits
@@ -148,7 +148,9 @@ def _add(table: dict[Any, Any], key: object, item: object, what: str, node: Node
 def _kernel(node: Node, word: int, kernels: dict[str, Kernel]) -> Kernel:
     name = node.words[word]
     if name.text not in kernels:
-        raise node.source.error(f"unknown kernel '{name.text}'; {suggest(name.text, kernels)}", name.start)
+        raise NotDefined(
+            f"unknown kernel '{name.text}'; {suggest(name.text, kernels)}", node.source.position(name.start)
+        )
     return kernels[name.text]
 
 

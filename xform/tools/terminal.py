@@ -1,6 +1,7 @@
 """Output. It is coloured on a terminal, and no text of the user's is ever read as markup."""
 
 import difflib
+import itertools
 from collections.abc import Iterable, Sequence
 
 from rich.console import Console
@@ -37,11 +38,17 @@ def diff_lines(before: str, after: str) -> list[tuple[str, str]]:
     return lines
 
 
-def diff_text(before: str, after: str) -> Text:
-    lines = diff_lines(before, after)
-    if all(sign == " " for sign, _ in lines) and before == after:
+def diff_text(before: str, after: str, *, context: int | None = None) -> Text:
+    """`context` is how many unchanged lines to keep on each side of a change; None keeps all."""
+    if before == after:
         return Text("the nest does not change", "dim")
-    return Text("\n").join(Text(f"{sign} {line}", _DIFF_STYLES.get(sign, "")) for sign, line in lines)
+    lines, shown = diff_lines(before, after), []
+    for sign, group in itertools.groupby(lines, key=lambda line: line[0]):
+        run = [Text(f"{sign} {line}", _DIFF_STYLES.get(sign, "")) for _, line in group]
+        if sign == " " and context and len(run) > 2 * context + 1:
+            run[context:-context] = [Text(f"  ... {len(run) - 2 * context} lines", "dim")]
+        shown += run
+    return Text("\n").join(shown)
 
 
 def table_lines(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:

@@ -56,7 +56,7 @@ def execute(workspace: Workspace, text: str) -> None:
     name, argument = [*text.split(maxsplit=1), ""][:2]
     name, sequences = "quit" if name == "exit" else name, workspace.state.script.file.sequences
     if ITEM.match(text):
-        _add_item(workspace, text)
+        add_items(workspace, text)
     elif name in COMMANDS and not (name in sequences and argument.startswith("(")):
         argument = re.sub(rf"(^|\s){COMMENT}", "", argument).strip()
         if argument and " " not in COMMANDS[name].usage:
@@ -82,11 +82,11 @@ def _move(workspace: Workspace, state: State) -> None:
     print_change(before, state)
 
 
-def _add_item(workspace: Workspace, text: str) -> None:
-    before, state = workspace.state, workspace.state.with_item(text)
-    if state.chosen and before.chosen == state.chosen and before.kernel == state.kernel:
+def add_items(workspace: Workspace, text: str) -> None:
+    before, state = workspace.state, workspace.state.with_items(text)
+    if before.chosen == state.chosen and (not state.chosen or before.kernel == state.kernel):
         workspace.move(state)
-        console().print(f"added to the script; {sizes_line(state)}")
+        console().print("added to the script" + (f"; {sizes_line(state)}" if state.chosen else ""))
     else:
         _move(workspace, state)
 

@@ -13,9 +13,8 @@ from xform.lower.plan import Plan
 from xform.steps.interpreter import History
 from xform.syntax import parse, with_schedule
 from xform.syntax.items import Schedule, StepCall
-from xform.syntax.tokens import Source
-from xform.syntax.tree import Node, parse_tree
 from xform.tools.problem import Problem
+from xform.tools.repl.merging import merged
 from xform.tools.saving import schedule_for, unused_name
 from xform.tools.selection import Settings, first_problem, settable, with_assumed_sizes
 
@@ -119,35 +118,24 @@ class State:
             found = Schedule(fresh, chosen.name, (), steps)
         return replace(self, script=script, chosen=found, applied=0)
 
-    def with_item(self, text: str) -> State:
-        """A typed item takes the place of the script's own of that name, else it goes at the end."""
-        items = parse_tree(Source(text, "<typed>"), "script").children
-        whole = self.text
-        for item in items:
-            written = text[item.start :].strip() if item is items[-1] else text[item.start : item.end]
-            own = parse_tree(Source(whole, ""), "script").children
-            old = next((node for node in own if item.kind != "test" and _identity(node) == _identity(item)), None)
-            kept = whole.rstrip() + "\n\n" * bool(whole.strip())
-            whole = whole[: old.start] + written + whole[old.end :] if old else f"{kept}{written}\n"
-        script, last = self._parsed(whole), _identity(items[-1])
-        state = replace(self, script=script, chosen=None, applied=0)
-        if last[0] == "schedule":
-            typed = state.switched(last[2], last[1])
-            if self.target in (typed.schedule.targets or (self.target,)):
-                return typed.at(len(typed.schedule.steps))
-        if self.chosen and (last[0] != "kernel" or last[1] == self.chosen.kernel):
+    def with_items(self, text: str) -> State:
+        """Turns to the first typed schedule that suits the target, else to a typed kernel, else stays in place."""
+        whole, typed = merged(self.text, text)
+        state = replace(self, script=self._parsed(whole), chosen=None, applied=0)
+        for _, name, kernel in (item for item in typed if item[0] == "schedule"):
+            turned = state.switched(kernel, name)
+            if self.target in (turned.schedule.targets or (self.target,)):
+                return turned.at(len(turned.schedule.steps))
+        kernels = [item[1] for item in typed if item[0] == "kernel"]
+        if self.chosen and (not kernels or self.chosen.kernel in kernels):
             file = self.script.file
             name = (self.chosen if self.text == file.text else schedule_for(file, self.chosen, self.target)).name
             state = state.switched(self.chosen.kernel, name)
             return state.at(min(self.applied, len(state.schedule.steps)))
-        if last[0] == "kernel" or len(script.file.kernels) == 1:
-            return state.switched(last[1] if last[0] == "kernel" else None, None)
+        if kernels or len(state.script.file.kernels) == 1:
+            return state.switched(next(iter(kernels), None), None)
         return state
 
     def _parsed(self, text: str) -> Script:
         file = self.script.file
         return self.script if text == file.text else Script(parse(text, file.file, file.folder), self.script.path)
-
-
-def _identity(item: Node) -> tuple[str, ...]:
-    return item.kind, *(word.text for word in item.words[1:])

@@ -12,7 +12,7 @@ from xform.tools.repl.state import State
 from xform.tools.show import nest_text
 from xform.tools.terminal import console, counted, diff_text
 
-_GAP, _HANGING = 3, 10
+_GAP, _HANGING, _CONTEXT = 3, 10, 2
 
 
 def print_change(before: State, after: State) -> None:
@@ -22,7 +22,8 @@ def print_change(before: State, after: State) -> None:
         return
     out = console()
     out.print(position(after), style="bold")
-    _print_beside(diff_text(nest_text(before.history.program), nest_text(after.history.program)), before, after)
+    change = diff_text(nest_text(before.history.program), nest_text(after.history.program), context=_CONTEXT)
+    _print_beside(change, before, after)
     known = _notes(before)
     for line in findings.note_lines(note for note in _notes(after) if note not in known):
         out.print(line, style="yellow")
@@ -86,7 +87,7 @@ def _print_beside(nest: Text, before: State, after: State) -> None:
         return
     grid = Table.grid(padding=(0, _GAP), expand=True)
     grid.add_column(ratio=1, overflow="fold")
-    grid.add_column(no_wrap=True)
+    grid.add_column(no_wrap=True, vertical="bottom")  # the top of a long nest scrolls away
     side = Text("\n").join(Text.assemble((name, "dim"), "\n  ", (value, "cyan")) for name, value in figures.items())
     grid.add_row(_folded(nest, out.width - max(map(len, side.plain.splitlines())) - _GAP), side)
     out.print(grid, soft_wrap=False)
