@@ -154,6 +154,18 @@ def test_an_interrupted_write_keeps_the_old_file_and_a_link_stays_a_link():
     assert Path("link").is_symlink() and Path("real").read_text() == "new"
 
 
+@pytest.mark.parametrize("output", ["-", "folder/"])
+def test_an_output_that_names_no_file_is_refused(output):
+    assert xform("emit", "matmul", "-o", output).status == 2 and not os.listdir()
+
+
+@pytest.mark.parametrize("command", ["run", "show", "emit"])
+def test_names_that_the_terminal_cannot_encode(command):
+    file = write("ü.xform", DOUBLE.replace("X", "Ω") + "test double(N=3)")
+    done = in_a_process(command, file, "--backend", "numpy", env={**os.environ, "PYTHONIOENCODING": "ascii"})
+    assert done.status == 0 and "\\u03a9" in done.out
+
+
 def test_show_after_and_diff():
     write("m.xform", MATMUL)
     assert "for C.k" not in xform("show", "m.xform", "--after", "1").out

@@ -1,5 +1,6 @@
 """The command line. Each command imports its own code, so that `xform --help` starts at once."""
 
+import io
 import re
 import sys
 from collections.abc import Iterator
@@ -44,7 +45,14 @@ Check = Annotated[bool, Option("--check/--no-check", help="Hold the result again
 
 
 def _output(what: str) -> typer.models.OptionInfo:
-    return Option("--output", "-o", metavar="PATH", help=what, readable=False)
+    return Option("--output", "-o", metavar="PATH", help=what, parser=_output_path)
+
+
+def _output_path(text: str) -> Path:
+    """Path() would turn either of these into the name of a new file."""
+    if text == "-" or text.endswith("/"):
+        raise XformError(f"cannot write {text}: --output takes the name of a file")
+    return Path(text)
 
 
 def _options(
@@ -233,6 +241,8 @@ def _one_size_a_flag(words: list[str]) -> Iterator[str]:
 
 
 def main(words: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name need not fit the terminal's encoding
     try:
         app(list(_one_size_a_flag(sys.argv[1:] if words is None else words)), prog_name="xform")
     except (XformError, MemoryError, OSError) as error:
