@@ -259,3 +259,12 @@ def test_pytest_collects_scripts():
     out = subprocess.run(command, capture_output=True, text=True).stdout
     assert "good.xform::matmul[s-sm_80-M=40-N=48-K=56] PASSED" in out
     assert "1 failed, 1 passed" in out and "worst element: Y[" in out
+
+
+@pytest.mark.parametrize("module", ["factor", "parts.factor"])
+def test_references_in_two_folders_import_their_own_neighbours(module):
+    for factor in "23":
+        write(f"by{factor}/{module.replace('.', '/')}.py", f"c = {factor}")
+        write(f"by{factor}/ref.py", f"from {module} import c\ndef f(x): return c * x")
+        write(f"by{factor}/a.xform", DOUBLE.replace("2 *", f"{factor} *") + 'test double(N=4) reference="ref.py:f"')
+    assert "2 passed, 0 failed" in xform("test", ".", "--backend", "numpy").out

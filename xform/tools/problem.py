@@ -3,8 +3,8 @@
 import runpy
 import sys
 import traceback
-from collections.abc import Callable, Mapping
-from contextlib import redirect_stdout
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -145,17 +145,17 @@ class Problem:
         if not path.is_file():
             raise XformError(f"cannot read the reference {path}: no such file", self.test.position)
         values = [_widened(self.arguments[p.name], p) for p in self.kernel.parameters]
-        names = self._guarded(path, lambda: runpy.run_path(str(path)))
-        if not callable(names.get(name)):
-            functions = [key for key, value in names.items() if callable(value) and not key.startswith("_")]
-            raise XformError(f"{file} has no function '{name}'; {suggest(name, functions)}", self.test.position)
-        result = self._guarded(path, lambda: names[name](*values))
+        with _importable(path.parent):
+            names = self._guarded(path, lambda: runpy.run_path(str(path)))
+            if not callable(names.get(name)):
+                functions = [key for key, value in names.items() if callable(value) and not key.startswith("_")]
+                raise XformError(f"{file} has no function '{name}'; {suggest(name, functions)}", self.test.position)
+            result = self._guarded(path, lambda: names[name](*values))
         several = isinstance(result, tuple) or (isinstance(result, list) and len(self.kernel.outputs) > 1)
         return list(result) if several else [result]
 
     def _guarded(self, path: Path, action: Callable[[], Any]) -> Any:
-        """Runs the user's Python. It may import its neighbours, and what it prints stays out of our output."""
-        sys.path.insert(0, str(path.parent))
+        """Runs the user's Python. What it prints stays out of our output."""
         try:
             with redirect_stdout(sys.stderr), np.errstate(all="ignore"):
                 return action()
@@ -164,8 +164,6 @@ class Problem:
             line = f" on line {frames[-1].lineno}" if frames else ""
             message = f"the reference {self.test.reference} raised {type(error).__name__}{line}: {error}"
             raise XformError(message, self.test.position) from None
-        finally:
-            sys.path.remove(str(path.parent))
 
     def _checked(self, values: list[Any]) -> Arrays:
         outputs, arrays = self.kernel.outputs, {}
@@ -191,6 +189,22 @@ class Problem:
 
 def format_sizes(values: Mapping[str, object]) -> str:
     return ", ".join(f"{name}={str(value).lower()}" for name, value in values.items())
+
+
+@contextmanager
+def _importable(folder: Path) -> Iterator[None]:
+    """A reference may import its neighbours. They are then forgotten, as another folder may use the same names."""
+    before = set(sys.modules)
+    sys.path.insert(0, str(folder))
+    try:
+        yield
+    finally:
+        sys.path.remove(str(folder))
+        for name in set(sys.modules) - before:
+            own, spec = folder / name.partition(".")[0], getattr(sys.modules[name], "__spec__", None)
+            origin = Path(getattr(spec, "origin", None) or own)  # a folder with no __init__.py has none
+            if origin == own.with_suffix(".py") or (own.is_dir() and origin.is_relative_to(own)):
+                del sys.modules[name]
 
 
 def _random(rng: np.random.Generator, parameter: Parameter, shape: tuple[int, ...]) -> np.ndarray:
