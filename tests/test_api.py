@@ -228,7 +228,8 @@ def test_pytorch_tensors_come_back_as_tensors():
     x = torch.arange(12.0).reshape(4, 3).bfloat16().requires_grad_().T
     y = f(x, torch.tensor(2.0))
     assert y.dtype == torch.bfloat16 and torch.equal(y, 2 * x)
-    out = torch.zeros(4, 3, dtype=torch.bfloat16).T
+    with torch.inference_mode():
+        out = torch.zeros(4, 3, dtype=torch.bfloat16).T
     assert f(x, 3, out=out) is out and torch.equal(out, 3 * x)
     for tensor, options, says in [
         (x, {"out": x.detach()}, "overlaps X"),

@@ -170,7 +170,8 @@ class PyTorch(Framework):
         return "requires a gradient" if array.requires_grad else None
 
     def copy(self, target: Any, source: Any) -> None:
-        target.copy_(source.detach())
+        with self._torch.inference_mode():  # records no gradient, and can write to tensors that were made in it
+            target.copy_(source)
 
     def fill(self, array: Any, value: float | int) -> None:
         array.fill_(value)
