@@ -25,6 +25,7 @@ from tool_support import xform
 
 from xform import load
 from xform.backends.device import why_no_gpu
+from xform.syntax import format_step
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("examples/*.md"))]
@@ -121,6 +122,17 @@ def test_a_block_that_cannot_run_here_is_at_least_well_formed(block):
     else:
         subprocess.run(["bash", "-n"], input=block.text, text=True, check=True)
     pytest.skip(block.why_skipped)
+
+
+@pytest.mark.parametrize(("example", "bundled"), [("matmul", "matmul"), ("attention", "attention_causal")])
+def test_the_tutorial_ends_at_the_bundled_schedules(example, bundled):
+    ours, theirs = load(ROOT / f"examples/{example}.xform").file, load(ROOT / f"scripts/{bundled}.xform").file
+    for schedule in ours.schedules:
+        for target in schedule.targets:
+            assert schedule.steps == theirs.default_schedule(bundled, target).steps, f"{example} on {target}"
+    block = next(block for block in BLOCKS["examples/tutorial.md"] if f"my_{example}.xform" in block.words)
+    steps = map(format_step, ours.default_schedule(bundled, "sm_80").steps)
+    assert re.findall("xform> (.*)", block.text) == [*steps, "check", "save"]
 
 
 def test_every_python_example_is_run_by_a_page():
