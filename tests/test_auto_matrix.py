@@ -121,9 +121,14 @@ def test_only_a_deep_product_with_few_tiles_is_split():
     deep.check()
 
 
-def test_an_axis_that_is_always_empty_is_not_merged_away():
-    text = kernel("(X: f16[B, 0, K], W: f16[N, K]) -> (Y: f16[B, 0, N])", "Y[b, s, n] = sum(k, X[b, s, k] * W[n, k])")
-    assert Scheduled(text, "B=5 K=64 N=72").launches == ["Y"]
+def test_a_product_that_is_always_empty_still_has_sums():
+    text = kernel(
+        "(X: f16[B, 0, K], W: f16[N, K]) -> (Y: f16[B, 0, N], Total: f32[B])",
+        "Y[b, s, n] = sum(k, X[b, s, k] * W[n, k])",
+        "Flat = reshape(Y, (B, 0 * N))",
+        "Total[b] = sum(i, Flat[b, i])",
+    )
+    Scheduled(text, "B=5 K=64 N=72").check()
 
 
 def test_short_rows_of_a_batch_are_merged():

@@ -78,6 +78,10 @@ def _tiled_reads(
                 f"{form.name} needs finished values of {read.tensor}, which is reduced across {across} and is "
                 f"complete only when the launch ends; leave {form.name} in a launch of its own"
             )
+        if form.parts and any(axis.extent == 0 for axis in producer.form.axes):
+            raise XformError(
+                f"{read.tensor} is always empty, so no block would write {form.name}; leave it in a launch of its own"
+            )
         by_axis: dict[str, list[Tiling]] = {}
         for tiling in (tiling for level in producer.levels for tiling in level.tilings if tiling.name in loops):
             if tiling.axis in producer.form.summed:
