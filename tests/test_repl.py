@@ -232,6 +232,22 @@ def test_steps_for_another_target_do_not_replace_the_originals():
     assert steps_in("m.xform", "s") == STEPS and steps_in("m.xform", "s_gfx942")[-1] == "insert-sched-barrier C.k"
 
 
+@pytest.mark.parametrize("on", ["", "on sm_80 ", "on sm_90, sm_80 "])
+def test_a_step_that_other_targets_refuse_does_not_break_their_schedule(on):
+    workspace = opened(scheduled(*STEPS, on=on), "goto end", "target sm_90", "unroll C.k by=2", "save")
+    for line in ("specialize-warps C", "save"):
+        execute(workspace, line)
+    assert steps_in("m.xform", "s")[:5] == STEPS and xform("show", "m.xform", *ROUTE).status == 0
+    assert steps_in("m.xform", "s_sm_90") == [*STEPS, "unroll C.k by=2", "specialize-warps C"]
+
+
+def test_a_session_is_pasted_with_its_prompts():
+    done = piped(
+        None, "xform> " + KERNEL.strip().replace("\n", "\n  ...> "), f"xform> {STEPS[0]}", "xform> save m.xform"
+    )
+    assert done.status == 0 and steps_in("m.xform") == STEPS[:1]
+
+
 def test_turning_to_another_schedule_or_kernel_keeps_the_steps():
     opened(KERNEL + DOUBLE, "kernel matmul", STEPS[0], "schedule b", STEPS[1], "kernel double", "tile Y i=4", "save")
     assert steps_in("m.xform") == [*STEPS[:2], "tile Y i=4"]

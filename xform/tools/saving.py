@@ -2,9 +2,11 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
+from xform.api import CompiledKernel
 from xform.syntax import ScriptFile, format_step, format_value, parse, with_schedule
 from xform.syntax.items import Schedule, StepCall
 from xform.syntax.tokens import LINE_END
@@ -19,13 +21,21 @@ def saved_text(script: ScriptFile, schedule: Schedule, path: Path, unapplied: Se
     return relocated(parse(text, script.file, script.folder), path.absolute().parent)
 
 
-def schedule_for(script: ScriptFile, schedule: Schedule, target: str) -> Schedule:
-    """Under a name of its own, if it was made for one target from a schedule that the script has for others."""
+def schedule_for(script: ScriptFile, schedule: Schedule, target: str, sizes: Mapping[str, int]) -> Schedule:
+    """Under a name of its own, if it was made for one target and cannot replace what the script has for others."""
     own = {other.name: other for other in script.schedules_for(schedule.kernel)}
     original = own.get(schedule.name)
     if original is None:
         return Schedule(schedule.name, schedule.kernel, (target,), schedule.steps)
-    if target in (original.targets or (target,)) or script.default_schedule(schedule.kernel, target) == original:
+
+    def fits(steps: Sequence[StepCall], other: str) -> bool:
+        with suppress(Exception):  # not even a fault of the compiler's may stop the saving
+            return bool(CompiledKernel(script.kernels[schedule.kernel], steps, other, "numpy").plan(sizes))
+        return False
+
+    serves = target in (original.targets or (target,)) or script.default_schedule(schedule.kernel, target) == original
+    others = [other for other in original.targets or ("sm_80",) if other != target]
+    if serves and all(fits(schedule.steps, other) or not fits(original.steps, other) for other in others):
         return schedule
     return Schedule(
         unused_name(script, schedule.kernel, f"{schedule.name}_{target}"), schedule.kernel, (target,), schedule.steps

@@ -21,6 +21,7 @@ from xform.tools.selection import Options
 from xform.tools.terminal import console
 
 PROMPT, MORE = "xform> ", "  ...> "
+_COPIED_PROMPT = re.compile(r"^\s*(?:xform|\.\.\.)> ?")  # as in a session pasted from the manual
 Reader = Callable[[str], str]  # takes a prompt, and raises EOFError at the end
 
 
@@ -145,7 +146,7 @@ def _entry(read: Reader, waiting: list[str]) -> str:
             if not lines:
                 raise
             break
-        line = waiting.pop(0)
+        line = _COPIED_PROMPT.sub("", waiting.pop(0))
         code = re.sub(f"{STRING}|{COMMENT}", "''", line)
         if not lines:
             if not _has_code(line) or (line.split()[0] in COMMANDS and not ITEM.match(line)):

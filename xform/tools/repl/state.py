@@ -11,7 +11,7 @@ from xform.errors import XformError
 from xform.ir.kernel import Kernel
 from xform.lower.plan import Plan
 from xform.steps.interpreter import History
-from xform.syntax import parse, with_schedule
+from xform.syntax import ScriptFile, parse, with_schedule
 from xform.syntax.items import Schedule, StepCall
 from xform.tools.problem import Problem
 from xform.tools.repl.merging import merged
@@ -87,7 +87,10 @@ class State:
         is_new = all(other.name != self.chosen.name for other in file.schedules_for(self.chosen.kernel))
         if is_new and not self.chosen.steps:
             return file.text
-        return with_schedule(file, schedule_for(file, self.chosen, self.target))
+        return with_schedule(file, self.as_written(file, self.chosen))
+
+    def as_written(self, file: ScriptFile, schedule: Schedule) -> Schedule:
+        return schedule_for(file, schedule, self.target, self.problem.sizes)
 
     def routed(self, target: str, backend: str) -> State:
         return replace(self, target=choose_route(target, backend)[0].name, backend=backend)
@@ -129,7 +132,7 @@ class State:
         kernels = [item[1] for item in typed if item[0] == "kernel"]
         if self.chosen and (not kernels or self.chosen.kernel in kernels):
             file = self.script.file
-            name = (self.chosen if self.text == file.text else schedule_for(file, self.chosen, self.target)).name
+            name = (self.chosen if self.text == file.text else self.as_written(file, self.chosen)).name
             state = state.switched(self.chosen.kernel, name)
             return state.at(min(self.applied, len(state.schedule.steps)))
         if kernels or len(state.script.file.kernels) == 1:

@@ -13,7 +13,7 @@ from xform.errors import XformError
 from xform.syntax import ScriptFile, parse
 from xform.syntax import load as load_file
 from xform.tools.repl.state import State
-from xform.tools.saving import relocated, saved_text, schedule_for
+from xform.tools.saving import relocated, saved_text
 from xform.tools.selection import Options, check_settable
 from xform.tools.writing import check_writable, write_text
 
@@ -84,7 +84,7 @@ class Workspace:
         state = self.state
         check_writable(path)
         file = state.script.file if overwrite else self._to_extend(path)
-        schedule = schedule_for(file, replace(state.schedule, steps=state.steps), state.target)
+        schedule = state.as_written(file, replace(state.schedule, steps=state.steps))
         text = saved_text(file, schedule, path, state.pending)
         written = parse(text, str(path), path.parent)
         write_text(path, text)

@@ -181,7 +181,7 @@ def _conclude(
         print("no candidate was timed, so nothing is written")
         return 2 if counts["illegal"] == len(search.candidates) else 1
     winner, milliseconds = search.candidates[ranked[0][0]], ranked[0][1]
-    tuned = schedule_for(script.file, replace(schedule, steps=winner.steps), search.job.target.name)
+    tuned = schedule_for(script.file, replace(schedule, steps=winner.steps), search.job.target.name, problem.sizes)
     write_text(output, saved_text(script.file, tuned, output))
     print(f"winner: {winner.label}: {milliseconds:.4f} ms on {current_device().name} ({timing.METHOD})")
     print(f"{rates(problem, milliseconds)}\nwrote {output}")
