@@ -1,6 +1,7 @@
 """Put a barrier wherever threads may meet in memory, across iterations too."""
 
 from dataclasses import astuple, dataclass, replace
+from itertools import takewhile
 
 from xform.lower.block import Block
 from xform.lower.ops import (
@@ -13,6 +14,7 @@ from xform.lower.ops import (
     Product,
     SpareSlotWrite,
     TensorCopy,
+    Turn,
     Wait,
     When,
     Work,
@@ -55,8 +57,12 @@ class _Placer:
 
     def run(self, body: Body, since: _Since) -> tuple[Body, _Since]:
         ops: list[Operation] = []
-        for op in body:
+        for at, op in enumerate(body):
             reads, writes = self._effects(op)
+            if isinstance(op, Turn) and op.takes:
+                # The other warps wait for their turn, so they would never reach a barrier within this one.
+                turn = takewhile(lambda inner: not isinstance(inner, Turn), body[at + 1 :])
+                reads = {name for inner in turn for name in inner.reads()} & self.memory
             # A barrier that the first operation under a condition needs is more use outside it.
             first = self._effects(op.body[0]) if isinstance(op, When) and op.body else (reads, writes)
             clobbered = overlapping(self.block, first[1])

@@ -1,6 +1,5 @@
 """Run copies ahead of their readers: cp.async groups, TMA rings, or loads held in registers."""
 
-
 from xform.ir import index as ix
 from xform.lower.block import WARPGROUP, Block
 from xform.lower.copies import is_inbound
@@ -14,6 +13,7 @@ from xform.lower.ops import (
     Fill,
     Loop,
     Map,
+    Operation,
     Product,
     TensorCopy,
     Turn,
@@ -106,11 +106,15 @@ def _take_turns(block: Block, loop: Loop, entries: list[Staged]) -> None:
         if issues[at]:
             runs += [] if results else [[at, at]]
             runs[-1][1], results = at, results | entry.op.writes()
-        elif entry.op.touches() & results:
+        elif entry.op.touches() & results or _may_need_barrier(block, entry.op):
             results = set()
     for first, last in reversed(runs):
         entries.insert(last + 1, Staged(Turn(takes=False), 0, True))
         entries.insert(first, Staged(Turn(takes=True), 0, True))
+
+
+def _may_need_barrier(block: Block, op: Operation) -> bool:
+    return isinstance(op, Wait | Loop) or bool(op.writes() - block.registers.keys())
 
 
 def _report(block: Block, loop: Loop, entries: list[Staged]) -> None:
