@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from xform.backends.numpy_values import NUMPY_TYPES, OPERATIONS, rounded, widen
+from xform.ir import index as ix
 from xform.ir.expr import Cast, Const, Expr, IndexValue, Op, Read, Scalar
 from xform.ir.index import Atom, Index
 
@@ -121,7 +122,10 @@ class Box:
             return self._coordinates[atom.name] if atom.name in self.ranges else self.scope.integers[atom.name]
         if atom.kind == "data":
             return self.value(atom.payload)
-        return _ATOMS[atom.kind](*map(self.index, atom.args))
+        a, b = map(self.index, atom.args)
+        if isinstance(a, int) and isinstance(b, int):  # exactly: a loop's bound can pass 64 bits before it is clamped
+            return ix.evaluate_atom(atom.kind, a, b)
+        return _ATOMS[atom.kind](a, b)
 
 
 @lru_cache(maxsize=4096)

@@ -298,10 +298,13 @@ def apply(kind: str, a: Index, b: Index) -> Index:
 def _evaluated(atom: Atom, values: Mapping[str, int]) -> int:
     if atom.kind == "var":
         return values[atom.name]
-    a, b = (arg.evaluate(values) for arg in atom.args)
-    if atom.kind in ("min", "max"):
-        return min(a, b) if atom.kind == "min" else max(a, b)
-    return 0 if b == 0 else a // b if atom.kind == "div" else a % b
+    return evaluate_atom(atom.kind, *(arg.evaluate(values) for arg in atom.args))
+
+
+def evaluate_atom(kind: str, a: int, b: int) -> int:
+    if kind in ("min", "max"):
+        return min(a, b) if kind == "min" else max(a, b)
+    return 0 if b == 0 else a // b if kind == "div" else a % b
 
 
 @_remembered

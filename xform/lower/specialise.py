@@ -37,7 +37,7 @@ def classify(nest: Nest, sizes: Mapping[str, int]) -> tuple[SizeClass, ...]:
     whole, innermost, pieces = _uses(nest)
 
     def classed(name: str, value: int) -> SizeClass:
-        if value <= 0 or (name in whole and value <= LARGEST_FIXED):
+        if not 0 < value <= _WIDE or (name in whole and value <= LARGEST_FIXED):
             return SizeClass(name, value)
         multiple = math.gcd(value, _ALIGNMENT) if name in innermost else 1
         least, limit = 1, _NARROW if value <= _NARROW else _WIDE

@@ -22,9 +22,10 @@ def needed_where(source: Source, form: Form, state: Part) -> list[Index]:
     if state.value.dtype not in FLOATS or (state.repair is not None and state.score is None):
         return []
     if state.score is not None:
-        guards = _Search(source, form, -math.inf).guards(state.score, 0)
+        guards = _Search(source, form, -math.inf, weights=True).guards(state.score, 0)
     else:
-        guards = _Search(source, form, identity(state.combine, state.value.dtype).value).guards(state.value, 0)
+        neutral = identity(state.combine, state.value.dtype).value
+        guards = _Search(source, form, neutral, weights=state.combine == "peak").guards(state.value, 0)
     # A loop's bounds can read only what no launch writes.
     inputs = source.tensors.keys() - source.definitions.keys()
     return [guard for guard in guards if all(read.tensor in inputs for read in IndexValue(guard).reads())]
@@ -93,8 +94,10 @@ def _implied(condition: Expr, holds: bool) -> list[Index]:
 class _Search:
     """Conditions that hold wherever a value differs from the neutral one."""
 
-    def __init__(self, source: Source, form: Form, neutral: float) -> None:
+    def __init__(self, source: Source, form: Form, neutral: float, weights: bool) -> None:
         self.source, self.form, self.neutral = source, form, neutral
+        # -inf + x is NaN for some x. Under a zero weight that may be dropped, but `max` must pass it on.
+        self.absorbs = weights
         self.known: dict[str, list[Index]] = {}
 
     def guards(self, value: Expr, depth: int) -> list[Index]:
@@ -111,9 +114,9 @@ class _Search:
                     kept = yes if _NEVER in no else no
                     return _implied(self.spelled_out(condition, depth), _NEVER in no) + kept
                 return [guard for guard in yes if guard in no]
-            case Op("add", (a, b)) if math.isinf(self.neutral):
+            case Op("add", (a, b)) if self.absorbs:
                 return self.guards(a, depth) + self.guards(b, depth)
-            case Op("sub", (a, _)) if math.isinf(self.neutral):
+            case Op("sub", (a, _)) if self.absorbs:
                 return self.guards(a, depth)
             case Op("mul" | "div", (a, b)) if _is_positive(b):
                 return self.guards(a, depth)
