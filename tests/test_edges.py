@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 from end_to_end_support import normal, softmax
 from sim_support import needs_simulator
-from step_support import kernel, parsed
+from step_support import MATMUL, kernel, parsed
 
 from xform.api.compiled import CompiledKernel
 from xform.backends.assembly import assemble
 from xform.backends.compilers import why_no_compiler
+from xform.errors import XformError
 from xform.ir import index as ix
 from xform.targets import TARGETS
 
@@ -82,3 +83,31 @@ def test_the_vendors_compiler_rounds_a_score_before_it_takes_off_the_peak(target
         pytest.skip(reason)
     (code,) = assemble(function.plan(sizes), function.source_for(sizes)).values()
     assert code.instructions and not [line.text for line in code.instructions if line.opcode.startswith(fused)]
+
+
+@pytest.mark.parametrize("backend", ["numpy", pytest.param("sim", marks=needs_simulator)])
+def test_a_size_may_be_the_largest_integer(backend):
+    text = kernel("(X: f32[N], W: size) -> (Y: f32[N])", "Y[i] = sum(j, where(abs(i - j) <= W, X[j], 0))")
+    function, x = compiled(text, "tile Y i=16 on=blocks; tile Y j=32", backend=backend), normal(100)
+    for width in (2**62, HIGHEST):
+        np.testing.assert_allclose(function(x, width), np.full(100, x.sum()), atol=1e-4)
+
+
+def test_skipped_tiles_hide_no_nan_from_a_maximum():
+    text = kernel("(X: f32[N], Z: f32[N]) -> (Y: f32[N])", "Y[i] = max(j, where(j <= i, X[j], -inf) + Z[j])")
+    function = compiled(text, "tile Y i=8 on=blocks; tile Y j=8", backend="numpy")
+    assert np.isnan(function(normal(40), np.float32([0] * 39 + [np.nan]))).all()
+
+
+@needs_simulator
+@pytest.mark.parametrize("staged", ["A", "B"])
+def test_no_barrier_falls_within_a_warpgroups_turn(staged):
+    steps = f"tile C m=128 n=64 on=blocks; tile C k=32; stage {staged} at=C.k; tensorize C warps=(8, 1); ping-pong C.k"
+    a, b = normal(130, 100, dtype="f2"), normal(100, 70, dtype="f2")
+    np.testing.assert_allclose(compiled(MATMUL, steps, "sm_90")(a, b), a.astype("f8") @ b.astype("f8"), atol=1e-3)
+
+
+def test_numpy_refuses_a_pipeline_that_the_target_cannot_hold():
+    steps = "tile C m=128 n=128 on=blocks; tile C k=64; stage A B at=C.k; pipeline C.k depth=6"
+    with pytest.raises(XformError, match=r"(?s)too much shared memory.*x 6 slots = 98304 bytes"):
+        compiled(MATMUL, steps, backend="numpy")(normal(8, 8, dtype="f2"), normal(8, 8, dtype="f2"))

@@ -1,5 +1,6 @@
 """A kernel with its schedule, target and back end, as a callable."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,8 +12,9 @@ from xform.backends import numpy_nest
 from xform.backends.arguments import checked_sizes, in_order, sort_arguments
 from xform.backends.call import HOST, Call, described_arrays, sort_outs
 from xform.errors import XformError
+from xform.ir.dtypes import BYTES
 from xform.ir.kernel import Kernel
-from xform.ir.nest import Nest
+from xform.ir.nest import For, Nest, walk
 from xform.ir.resolve import resolve
 from xform.lower.plan import Plan
 from xform.steps.interpreter import History, replay
@@ -33,6 +35,18 @@ class _Lowered:
         from xform.emit.source import emit
 
         return emit(self.plan)
+
+
+def _staged_bytes(nest: Nest, sizes: Mapping[str, int]) -> int:
+    """Of all the launches' shared tiles, each with as many slots as its loop is deep, before any padding."""
+    loops = [node for launch in nest.launches for node in walk(launch.body) if isinstance(node, For)]
+    owners = [*((launch.buffers, 1) for launch in nest.launches), *((loop.buffers, loop.marks.depth) for loop in loops)]
+    return sum(
+        depth * BYTES[buffer.dtype] * math.prod(extent.evaluate(sizes) for extent in buffer.shape)
+        for buffers, depth in owners
+        for buffer in buffers
+        if buffer.space == "shared"
+    )
 
 
 class CompiledKernel:
@@ -98,6 +112,11 @@ class CompiledKernel:
     def source_for(self, sizes: Mapping[str, int]) -> str:
         return self._lower(sizes).source
 
+    def check_fit(self, sizes: Mapping[str, int]) -> None:
+        """Refuse what the target cannot hold. NumPy needs no plan, so it lowers only what may come near the limit."""
+        if self.backend != "numpy" or 4 * _staged_bytes(self.nest(sizes), sizes) > self.hardware.shared_bytes:
+            self._lower(sizes)
+
     def _sizes_key(self, sizes: Mapping[str, int] | None) -> _Sizes | None:
         if sizes is None:
             return None
@@ -126,6 +145,7 @@ class CompiledKernel:
         """All the work that is the same for calls with these shapes, types and devices."""
         sizes = checked_sizes(self.kernel, signature)
         described = described_arrays(self.kernel, signature, out_signature)
+        self.check_fit(sizes)
         if self.backend == "numpy":
             nest = self.nest(sizes)
             call = Call(self.kernel, nest.buffers, sizes, described, HOST)

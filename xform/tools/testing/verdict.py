@@ -66,8 +66,7 @@ def judge(case: Case) -> Verdict:
 def check(compiled: CompiledKernel, problem: Problem) -> Verdict:
     """A fault in the script or its files is raised."""
     problem.expected  # noqa: B018
-    if compiled.backend != "numpy":
-        compiled.plan(problem.sizes)
+    compiled.check_fit(problem.sizes)
     if reason := _why_no_compiler(compiled):
         raise XformError(reason)
     verdict = _attempt(compiled, problem)
