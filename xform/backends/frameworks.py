@@ -206,7 +206,7 @@ def instance(framework: type[Framework]) -> Framework:
 def framework_of(kind: type) -> Framework | None:
     """A module that was never imported has no arrays, so none is imported to find out."""
     if issubclass(kind, np.ndarray | np.generic):
-        return None if issubclass(kind, np.ma.MaskedArray) else NUMPY
+        return None if issubclass(kind, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())) else NUMPY
     for module, array_type, framework in (("cupy", "ndarray", CuPy), ("torch", "Tensor", PyTorch)):
         if issubclass(kind, getattr(sys.modules.get(module), array_type, ())):
             return instance(framework)

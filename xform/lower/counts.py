@@ -8,6 +8,7 @@ from xform.ir.dtypes import BYTES
 from xform.ir.expr import Cast, Expr, Op
 from xform.ir.index import Index
 from xform.lower import ops
+from xform.lower.block import ROUND
 from xform.lower.plan import Report
 from xform.lower.thread import Call, Declare, For, If, Let, Register, Section, Set, Statement, Symbol, statements
 
@@ -126,7 +127,7 @@ def count_reports(program: tuple[Statement, ...], dtypes: dict[str, str]) -> lis
             for part, section in _parts(half, owners):
                 found.update({(part, use): count for use, count in tally.uses([section]).items()})
             whole |= found
-        reports += [_report(name, whole)] if whole else []
+        reports += [_report("a block's tiles" if name == ROUND else name, whole)] if whole else []
     return reports
 
 

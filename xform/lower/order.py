@@ -95,7 +95,7 @@ class _Hinter:
         policy, counts = self.request.policy, self.tally.kinds(region)
         if policy == "fence":
             fence = Call(FENCE, template=(sum(MASKS[name] for name in self.request.mask),))
-            return [new for old in region for new in ([old, fence] if isinstance(old, Section) else [old])]
+            return [new for old in region for new in (old, fence)[: 1 + isinstance(old, Section)]]
         if policy.startswith("iglp"):
             return [Call(IGLP, template=(int(policy[-1]),)), *region] if counts["mfma"] else region
         hinted: Region = []
