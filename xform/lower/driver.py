@@ -27,6 +27,7 @@ from xform.lower.reductions import combine_across_threads
 from xform.lower.specialise import SizeClass, classify, of_sizes, private_buffers, specialised
 from xform.lower.stores import coalesce
 from xform.lower.turning import turn_operands
+from xform.lower.turns import without_deadlock
 from xform.lower.waits import insert_waits
 from xform.targets import Target
 
@@ -110,7 +111,8 @@ def _launch_plan(
     name: str, nest: Nest, block: Block, body: ops.Body, shared_bytes: int, classes: tuple[SizeClass, ...]
 ) -> LaunchPlan:
     producer, consumer = roles.split_roles(body) if block.roles else ((), body)
-    consumer = split_ranges(block, insert_waits(block, insert_barriers(block, consumer)))
+    consumer = without_deadlock(block, insert_barriers(block, consumer))
+    consumer = split_ranges(block, insert_waits(block, consumer))
     registers = peak_words(block, consumer) + SPARE_REGISTERS
     if registers - SPARE_REGISTERS // 2 > register_limit(block):
         block.note(

@@ -1,7 +1,7 @@
 """Run copies ahead of their readers: cp.async groups, TMA rings, or loads held in registers."""
 
 from xform.ir import index as ix
-from xform.lower.block import WARPGROUP, Block
+from xform.lower.block import Block
 from xform.lower.copies import is_inbound
 from xform.lower.modulo import modulo_schedule
 from xform.lower.ops import (
@@ -13,10 +13,7 @@ from xform.lower.ops import (
     Fill,
     Loop,
     Map,
-    Operation,
-    Product,
     TensorCopy,
-    Turn,
     Wait,
     Work,
     describe,
@@ -25,6 +22,7 @@ from xform.lower.plan import Report
 from xform.lower.prefetch import through_registers
 from xform.lower.rings import fill_rings
 from xform.lower.stages import Staged, expand_stages, rotate
+from xform.lower.turns import take_turns
 
 
 def pipeline(block: Block, body: Body) -> Body:
@@ -46,7 +44,7 @@ def _pipelined(block: Block, loop: Loop, repeated: bool) -> Body:
     ops = _awaited(_inner_loops(block, own, repeated=True), own)
     entries = modulo_schedule(block, loop, ops) if loop.marks.modulo else [Staged(op) for op in ops]
     if loop.marks.ping_pong:
-        _take_turns(block, loop, entries)
+        take_turns(block, loop, entries)
     through_registers(block, loop, entries, [op for op in early if isinstance(op, Map)])
     _in_groups(block, entries, loop, [op for op in early if isinstance(op, AsyncCopy)])
     entries[:0] = [Staged(op) for op in early if isinstance(op, TensorCopy)]
@@ -89,32 +87,6 @@ def _in_groups(block: Block, entries: list[Staged], loop: Loop, copies: list[Asy
         issued.append(entries.pop(0))
     wait = Wait("copy", depth - 2, tuple(copy.assign.target.tensor for copy in copies))
     entries[:0] = [Staged(wait, 0, True), Staged(Barrier(), 0, True), *issued, Staged(Commit(), 1 - depth, True)]
-
-
-def _take_turns(block: Block, loop: Loop, entries: list[Staged]) -> None:
-    """Warpgroups issue each run of products in turn, so that one's other work falls under another's products."""
-    issues = [isinstance(entry.op, Product) and entry.op.instruction.asynchronous for entry in entries]
-    if block.teams > 1:
-        block.note(f"ping-pong {loop.name} has no effect: the warps already take turns by tile")
-        return
-    if block.threads < 2 * WARPGROUP or not any(issues):
-        block.note(f"ping-pong {loop.name} has no effect: it needs two warpgroups that issue wgmma in this loop")
-        return
-    runs: list[list[int]] = []  # the first and last product of each; a run ends where one of its results is needed
-    results: set[str] = set()
-    for at, entry in enumerate(entries):
-        if issues[at]:
-            runs += [] if results else [[at, at]]
-            runs[-1][1], results = at, results | entry.op.writes()
-        elif entry.op.touches() & results or _may_need_barrier(block, entry.op):
-            results = set()
-    for first, last in reversed(runs):
-        entries.insert(last + 1, Staged(Turn(takes=False), 0, True))
-        entries.insert(first, Staged(Turn(takes=True), 0, True))
-
-
-def _may_need_barrier(block: Block, op: Operation) -> bool:
-    return isinstance(op, Wait | Loop) or bool(op.writes() - block.registers.keys())
 
 
 def _report(block: Block, loop: Loop, entries: list[Staged]) -> None:
