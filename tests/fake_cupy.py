@@ -33,6 +33,9 @@ class Array:
     def __setitem__(self, key, source):
         self.values[key] = source.values
 
+    def reshape(self, shape):
+        return Array(self.values.reshape(shape), self.data.device_id)
+
     def get(self):
         return self.values.copy()
 

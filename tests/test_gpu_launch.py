@@ -258,6 +258,30 @@ def test_a_script_from_end_to_end(install, card):
     assert len(cupy.modules) == 1
 
 
+def test_small_results_that_start_alike_take_one_fill(install, monkeypatch):
+    cupy, fills, fill = install(HOPPER), [], fake_cupy.Array.fill
+    monkeypatch.setattr(fake_cupy.Array, "fill", lambda array, value: (fills.append(value), fill(array, value)))
+    f = xform.loads("""
+    kernel k(X: f32[M, N]) -> (Rows: f32[M], Total: f32, Top: f32[M]) {
+      Y[m, n] = 2 * X[m, n]
+      Rows[m] = sum(n, Y[m, n])
+      Total = sum((m, n), Y[m, n])
+      Top[m] = max(n, Y[m, n])
+    }
+    schedule s for k {
+      tile Rows m=2 n=4 on=blocks reduce=block
+      fuse Y
+      fuse Total Top at=Rows.n
+    }""").compile(backend="gpu")
+    x = np.arange(-40, 5, dtype="f4").reshape(5, 9)
+    cupy.execute = simulating(f, f.sizes(x))
+    for out, expected in [(None, [-math.inf, 0]), ((cupy.asarray(np.ones(5, "f4")), None, None), [-math.inf, 0, 0])]:
+        fills.clear()
+        rows, total, top = f(cupy.asarray(x), out=out)
+        assert sorted(fills) == expected and total.data.ptr % 16 == 0
+        assert (rows.get() == 2 * x.sum(1)).all() and total.get() == 2 * x.sum() and (top.get() == 2 * x.max(1)).all()
+
+
 def test_device_arrays_on_other_back_ends_and_in_bad_company(install):
     cupy = install(HOPPER, HOPPER)
     f = xform.loads(SCRIPT).compile(backend="numpy")

@@ -1,12 +1,12 @@
 """One kernel at fixed sizes: brings its arguments to where it runs, makes its buffers, and hands back its outputs."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from xform.backends.arguments import check_together
-from xform.backends.frameworks import NUMPY, Description, Framework, Shape, describe
+from xform.backends.frameworks import ALIGNMENT, NUMPY, Description, Framework, Shape, describe
 from xform.backends.numpy_values import out_of_memory, poison
 from xform.backends.overlap import overlap, repeats_elements
 from xform.errors import XformError
@@ -24,6 +24,7 @@ class Place:
 
 
 HOST = Place(NUMPY, None)
+_LARGEST_POOLED_BYTES = 1 << 20  # filling more takes longer than starting to, and would keep neighbours alive
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,26 @@ class _Slot:
     bytes: int
     fill: float | int | None
     owner: Framework | None  # of the caller's array, where there is one
+
+
+class _Pool:
+    """Small buffers that start with the same value share one array, because on a GPU each fill is a launch."""
+
+    def __init__(self, slots: Sequence[_Slot]) -> None:
+        self.parts: list[tuple[str, slice, Shape]] = []
+        first, end = slots[0], 0
+        for slot in slots:
+            self.parts.append((slot.name, slice(end, end + math.prod(slot.shape)), slot.shape))
+            end += -(-slot.bytes // ALIGNMENT) * ALIGNMENT // BYTES[slot.dtype]
+        self.whole = replace(first, name=f"{first.name} and others", shape=(end,), bytes=end * BYTES[first.dtype])
+
+
+def _pools(slots: Iterable[_Slot]) -> list[_Pool]:
+    alike: dict[tuple[str, str], list[_Slot]] = {}
+    for slot in slots:
+        if slot.fill is not None and slot.owner is None and 0 < slot.bytes <= _LARGEST_POOLED_BYTES:
+            alike.setdefault((slot.dtype, repr(slot.fill)), []).append(slot)
+    return [_Pool(members) for members in alike.values() if len(members) > 1]
 
 
 def described_arrays(kernel: Kernel, signature: Sequence[Any], outs: Sequence[Any]) -> dict[str, Description]:
@@ -83,9 +104,13 @@ class Call:
             )
         self._inputs = [slots.pop(parameter.name) for parameter in kernel.parameters if parameter.kind == "tensor"]
         self._outputs = [slots.pop(name) for name in kernel.outputs]
-        self._scratch = list(slots.values())
+        self._has_scratch = bool(slots)
+        self._pools = _pools((*self._outputs, *slots.values())) if place != HOST else []
+        pooled = {name for pool in self._pools for name, _, _ in pool.parts}
+        self._scratch = [slot for slot in slots.values() if slot.name not in pooled]
         self._passed, self._no_outs = (*self._inputs, *self._outputs), (None,) * len(self._outputs)
-        self._fills = [(slot.name, slot.fill) for slot in (*self._outputs, *self._scratch) if slot.fill is not None]
+        made = (*self._outputs, *self._scratch, *(pool.whole for pool in self._pools))
+        self._fills = [(slot.name, slot.fill) for slot in made if slot.fill is not None and slot.name not in pooled]
         for slot in self._outputs:
             if slot.owner and (found := described[slot.name][1:3]) != (slot.dtype, slot.shape):
                 wanted = f"{slot.dtype}{list(slot.shape)}"
@@ -94,16 +119,21 @@ class Call:
     def __call__(self, run: Run, arrays: Sequence[Any], scalars: Mapping[str, Any], outs: Sequence[Any]) -> Any:
         """`outs` is empty, or has an array or None for each output."""
         worker, buffers = self._worker, {}
-        temporaries = bool(self._scratch)
+        temporaries = self._has_scratch
         try:
             for slot, array in zip(self._inputs, arrays, strict=True):
                 if slot.owner is worker and worker.is_dense(array):
                     buffers[slot.name] = array
                 else:
                     buffers[slot.name], temporaries = self._dense_copy(slot, array), True
+            for pool in self._pools:
+                slot = pool.whole
+                whole = buffers[slot.name] = self._empty(slot)
+                buffers.update({name: whole[part].reshape(shape) for name, part, shape in pool.parts})
             for slot, array in zip(self._outputs, outs or self._no_outs, strict=True):
                 if array is None:
-                    buffers[slot.name] = self._empty(slot)
+                    if slot.name not in buffers:
+                        buffers[slot.name] = self._empty(slot)
                 elif slot.owner is worker and worker.is_dense(array):
                     buffers[slot.name] = array
                 else:
