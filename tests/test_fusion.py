@@ -43,6 +43,70 @@ def test_a_resize_is_one_launch_that_reads_each_input_once_in_vectors(name, targ
     assert widths and min(map(int, widths)) >= 4
 
 
+ANGLES = "Cos: f16[S, D], Sin: f16[S, D]"
+
+
+def turned(result, source):
+    """Of `source`, whose features are at {}, by halves."""
+    other = f"where(d < D // 2, -1, 1) * {source.format('(d + D // 2) % D')}"
+    return f"{result}[b, h, s, d] = {source.format('d')} * Cos[s, d] + {other} * Sin[s, d]"
+
+
+ROTATIONS = {
+    "pairs by reshape": kernel(
+        "(X: f16[H, S, D], Cos: f16[S, D // 2], Sin: f16[S, D // 2]) -> (Y: f16[H, S, D])",
+        "Pairs = reshape(X, (H, S, D // 2, 2))",
+        "Even = Pairs[:, :, :, :1]",
+        "Odd = Pairs[:, :, :, 1:]",
+        "U[h, s, p, t] = Even[h, s, p, t] * Cos[s, p] - Odd[h, s, p, t] * Sin[s, p]",
+        "V[h, s, p, t] = Odd[h, s, p, t] * Cos[s, p] + Even[h, s, p, t] * Sin[s, p]",
+        "Stacked = concat(U, V, axis=-1)",
+        "Y = reshape(Stacked, (H, S, D))",
+    ),
+    "queries and keys apart": kernel(
+        f"(A: f16[2, S, H, D], B: f16[2, S, 4, D], {ANGLES}) -> (Q: f16[2, H, S, D], K: f16[2, 4, S, D])",
+        turned("Q", "A[b, s, h, {}]"),
+        turned("K", "B[b, s, h, {}]"),
+    ),
+    "packed with repeated keys": kernel(
+        f"(X: f16[2, S, H, 5, D], {ANGLES}) -> (Q: f16[2, 4 * H, S, D], K: f16[2, 4 * H, S, D])",
+        turned("Q", "X[b, s, h // 4, h % 4, {}]"),
+        turned("K", "X[b, s, h // 4, 4, {}]"),
+    ),
+    "angles by position": kernel(
+        f"(X: f16[1, H, S, D], {ANGLES}, At: i32[S]) -> (Y: f16[1, H, S, D])",
+        turned("Y", "X[b, h, s, {}]").replace("[s, d]", "[At[s], d]"),
+    ),
+    "every other element": kernel(
+        "(X: f16[H, S, D]) -> (Y: f16[H, S, D // 2])", "Y[h, s, d] = X[h, s, 2 * d] * X[h, s, 2 * d + 1]"
+    ),
+}
+
+
+@pytest.mark.parametrize(("name", "target"), list(zip(ROTATIONS, (*TARGETS, "sm_90"), strict=True)))
+def test_a_rotation_is_as_cheap_however_it_is_spelled(name, target):
+    scheduled = Scheduled(ROTATIONS[name], "H=16 S=8 D=64", target)
+    scheduled.check("sim")
+    counts = scheduled.counts()
+    assert counts["launches"] == 1
+    assert counts["global_read"] <= 1.15 * sum(array.nbytes for array in scheduled.problem.arguments.values())
+    moves = r"xf_(?:load|store|copy_async)<(\d+)>\([^;]*\b[XYABQK]_,"
+    assert set(re.findall(moves, scheduled.source)) == {"8"}
+
+
+@pytest.mark.parametrize("steps", [[], ["tile C m=16 n=16 on=blocks", "fuse R at=C.n reduce=atomic"]])
+def test_a_reduction_that_keeps_its_axis_needs_no_second_launch(steps):
+    text = kernel(
+        "(A: f16[M, K], B: f16[K, N]) -> (R: f32[M, 1])",
+        "C[m, n] = sum(k, A[m, k] * B[k, n])",
+        "R[m, one] = mean(n, C[m, n])",
+    )
+    scheduled = Scheduled(text, "M=20 N=600 K=16", steps=steps)
+    scheduled.check("sim")
+    counts = scheduled.counts()
+    assert counts["launches"] == 1 and counts["atomics"] > 0
+
+
 def test_a_tile_can_arrive_and_leave_by_tma():
     text = kernel("(X: f16[R, C]) -> (Y: f16[R, C])", "Y[r, c] = X[r, c]")
     scheduled = Scheduled(text, "R=20 C=64", "sm_90", ["tile Y r=8 on=blocks", "stage X at=Y.r"], auto=False)

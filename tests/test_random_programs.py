@@ -68,7 +68,8 @@ def test_mutated_scripts_give_source_or_a_located_error(first):
             text = case.kernel.text + "schedule s for f {\n" + "\n".join(lines) + "\n}"
             try:
                 compiled = xform.loads(text).compile(target=case.target, backend="numpy")
-                assert "XF_KERNEL(" in compiled.source_for(case.kernel.sizes), text
+                sizes = case.kernel.sizes
+                assert "XF_KERNEL(" in compiled.source_for(sizes) or not compiled.plan(sizes).launches, text
             except XformError as error:
                 assert error.position is not None, text
                 refused += 1

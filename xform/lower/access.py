@@ -82,7 +82,10 @@ def contiguous(block: Block, access: Read, guards: Sequence[Index], axis: str, e
 
 
 def uniform(guard: Index, width: int) -> bool:
-    return "%item" not in guard.names or ix.nonnegative(guard) or "%item" not in (guard // width).names
+    if "%item" not in guard.names or ix.nonnegative(guard):
+        return True
+    stride = math.gcd(*(factor for monomial, factor in guard.terms if monomial))
+    return "%item" not in (guard // (width * stride)).names
 
 
 def vector_width(block: Block, access: Read, guards: Sequence[Index], axis: str, extent: int, run: int) -> int:

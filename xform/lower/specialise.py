@@ -39,7 +39,9 @@ def classify(nest: Nest, sizes: Mapping[str, int]) -> tuple[SizeClass, ...]:
     def classed(name: str, value: int) -> SizeClass:
         if not 0 < value <= _WIDE or (name in whole and value <= LARGEST_FIXED):
             return SizeClass(name, value)
-        multiple = math.gcd(value, _ALIGNMENT) if name in innermost else 1
+        multiple = (
+            math.gcd(value, _ALIGNMENT * math.gcd(_row_divisor(nest, name), _ALIGNMENT)) if name in innermost else 1
+        )
         least, limit = 1, _NARROW if value <= _NARROW else _WIDE
         for piece in pieces.get(name, ()):
             # One binary serves every length that has this number of pieces.
@@ -48,6 +50,12 @@ def classify(nest: Nest, sizes: Mapping[str, int]) -> tuple[SizeClass, ...]:
         return SizeClass(name, None, multiple, limit, least)
 
     return tuple(classed(name, sizes[name]) for name in nest.kernel.sizes)
+
+
+def _row_divisor(nest: Nest, name: str) -> int:
+    """Rows of D // 2 elements are aligned only where D is aligned twice as well."""
+    atoms = (atom for buffer in nest.buffers for extent in buffer.shape[-1:] for atom in extent.atoms())
+    return math.lcm(*(atom.args[1].value or 1 for atom in atoms if atom.kind == "div" and name in atom.names))
 
 
 def specialised(nest: Nest, classes: tuple[SizeClass, ...]) -> Nest:

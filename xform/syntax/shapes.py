@@ -200,7 +200,9 @@ class ShapeChecker:
         value: Expr | None = None
         for source in reversed(sources):
             start = end - source.shape[along]
-            subscripts = [axis.var - (start if place == along else 0) for place, axis in enumerate(axes)]
+            subscripts = [axis.var for axis in axes]
+            # Stacked planes are read at 0, so that no copy of one takes in neighbours that are never used.
+            subscripts[along] = ix.const(0) if source.shape[along] == 1 else subscripts[along] - start
             part = converted(self._read(source, subscripts), widened(dtype))
             value = (
                 part

@@ -79,7 +79,8 @@ def _contribute(instance: Instance, state: Part, total: Read, divisor: tuple[Exp
     else:
         share = _share(instance, state, level)
         work = instance.add(Assign(label, share.axes, total, share.value), level.scope)
-    target = total.substitute(share.point | slots)
+    kept = dict.fromkeys(_unspanned(instance, state).intersection(_units(instance)), 0)
+    target = total.substitute(share.point | slots).substitute(kept)
     assert isinstance(target, Read)
     value = op("div", share.value, *divisor) if divisor else share.value
     combine = state.combine if atomic else None
@@ -174,12 +175,21 @@ def _direct_divisor(instance: Instance, origin: Form) -> tuple[Expr, ...] | None
     """If atomics can add up the tensor itself: what each contribution is divided by first, which may be nothing."""
     state, *others = instance.form.states
     same_type = instance.draft.source.tensors[origin.name].dtype == state.value.dtype
-    if others or not same_type or instance.form.spans[state.name] != instance.free:
+    if others or not same_type or _unspanned(instance, state).difference(_units(instance)):
         return None
     match origin.result:
         case Op("div", (total, count)) if total == state.read and state.combine == "sum":
             return (count,) if _is_count(count, instance.draft.sizes) else None
     return () if origin.result == state.read else None
+
+
+def _unspanned(instance: Instance, state: Part) -> set[str]:
+    return set(instance.free).difference(instance.form.spans[state.name])
+
+
+def _units(instance: Instance) -> list[str]:
+    """Axes of one element, such as those that a reduction keeps for broadcasting."""
+    return [name for name in instance.free if instance.form.every_axis[name].extent == 1]
 
 
 def _is_count(value: Expr, sizes: frozenset[str]) -> bool:

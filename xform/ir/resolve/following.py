@@ -220,14 +220,14 @@ def _through_shared_reads(
 
 
 def _by_extent(form: Form, members: Mapping[str, Instance], loop: str, followed: Mapping[str, Tiling]) -> Tiling:
-    """Once some loop is followed, another may go with a free axis of the same extent: two products' columns."""
+    """Once some loop is followed, another may go with a free axis as long: two products' columns, or a batch."""
     for member in members.values() if followed else ():
         tilings = {tiling.name: tiling for level in member.levels for tiling in level.tilings}
         if (tiling := tilings.get(loop)) is not None and tiling.axis not in member.form.summed:
             taken = {followed[name].axis for name in followed if name in tilings and tilings[name].axis != tiling.axis}
             extent = member.form.every_axis[tiling.axis].extent
             fitting = [axis.name for axis in form.axes if axis.name not in taken and axis.extent == extent]
-            if fitting and member.form.reduced and form.reduced:
+            if fitting and bool(member.form.reduced) == bool(form.reduced):
                 return replace(tiling, axis=tiling.axis if tiling.axis in fitting else fitting[0])
     raise XformError(
         f"no axis of {form.name} moves with {loop}, so every iteration would compute the same elements of it; "

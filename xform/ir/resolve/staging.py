@@ -6,7 +6,7 @@ from xform.ir.expr import Axis, Const, Expr, Op, Read, all_nonnegative, as_guard
 from xform.ir.index import Index
 from xform.ir.nest import Assign, Buffer
 from xform.ir.program import Stage
-from xform.ir.regions import reads_data, without_units
+from xform.ir.regions import Running, reads_data, without_units
 from xform.ir.resolve.coverage import Access, Region, regions
 from xform.ir.resolve.scopes import Draft, Scope, Work
 
@@ -44,18 +44,27 @@ def _is_box(draft: Draft, work: Work, read: Read, scope: Scope) -> bool:
     running = work.running(scope)
     own = {axis.name for axis in work.assign.axes}
     used: list[str] = []
-    for subscript in read.subscripts:
+    for subscript, extent in zip(read.subscripts, draft.source.tensors[read.tensor].shape, strict=True):
         index = without_units(subscript, running)
         lines = {name: index.split(name) for name in index.names & running.keys()}
         slopes = {name: line[0].value if line else None for name, line in lines.items()}
-        if None in slopes.values() and (work.assign.matrix or any(a.kind == "mod" for a in index.all_atoms())):
+        if None in slopes.values() and (work.assign.matrix or _wraps_sparsely(index, extent, running)):
             return False
         if work.assign.matrix and [slope for name, slope in slopes.items() if name in own] not in ([], [1]):
             return False
         if work.assign.matrix and len(subscript.names & own) > 1:
             return False
-        used += own & slopes.keys()
+        # An axis in two subscripts cuts a diagonal through the box, unless it is whole and they are its digits.
+        is_digit = index.atom is not None and index.atom.kind == "mod" and index.names <= own | draft.sizes
+        used += set() if is_digit else own & slopes.keys()
     return len(used) == len(set(used)) and not (work.assign.matrix and _padding(work, read))
+
+
+def _wraps_sparsely(index: Index, extent: Index, running: Running) -> bool:
+    """A box holds a remainder's whole period, which is a waste unless some axis runs through all of it."""
+    lengths = [running[name] for name in index.names & running.keys()]
+    periods = [atom.args[1] for atom in index.all_atoms() if atom.kind == "mod"]
+    return extent not in lengths and any(all(length % period != 0 for length in lengths) for period in periods)
 
 
 def _padding(work: Work, read: Read) -> tuple[Expr, list[Index]] | None:

@@ -45,13 +45,33 @@ def _schedule(group: Group, host: str, writer: Writer) -> None:
     columns = [{read.subscripts[-1] - read.subscripts[-1].constant for read in places[name]} for name in repeated]
     last = [axis.name for axis in form_of(statement).axes[-1:]]
     rotates = any(len(each) > 1 for each in columns) and group.features(statement, last) <= _LONGEST_WHOLE_ROW
-    tile_elementwise(group, host, last if rotates else (), writer)
+    whole = last if rotates else []
+    # One that has all the heads of a packed tensor reads those that they share once.
+    inside = (atom for name in repeated for read in places[name] for at in read.subscripts[:-1] for atom in at.atoms())
+    divided = {name for atom in inside if atom.kind == "mod" for name in atom.names}
+    packed = [axis.name for axis in form_of(statement).axes[:-1] if axis.name in divided]
+    if rotates and group.features(statement, [*packed, *last]) <= table.TILE_BYTES // 2:
+        whole = [*packed, *last]
+    tile_elementwise(group, host, whole, writer)
     if not last or writer.economy:
         return
     copied = [name for name in writer.unstaged(repeated, host) if _copy_saves(writer, group, host, name)]
     # While the block waits for one copy, others are free, and they spare each thread its own load of a broadcast.
-    smaller = [name for name in boxes if copied and 4 * group.elements(name) <= group.elements(copied[0])]
-    writer.stage([*copied, *smaller], None, host)
+    smaller = [name for name in boxes if copied and 2 * group.elements(name) <= group.elements(copied[0])]
+    tables = [name for name in places if copied and name not in boxes and _is_shared_lookup(group, name)]
+    indices = {inner.tensor for name in tables for read in places[name] for inner in read.reads()}
+    writer.stage([*copied, *(name for name in smaller if name not in indices), *tables], None, host)
+
+
+def _is_shared_lookup(group: Group, tensor: str) -> bool:
+    """Whether whole rows of a table are looked up, each for several results, as angles are by position."""
+    reads = [(s, read) for s in group.statements for read in s.value.reads() if read.tensor == tensor]
+    return all(
+        any(map(reads_data, read.subscripts[:-1]))
+        and not reads_data(read.subscripts[-1])
+        and group.count(axis.extent for axis in statement.axes if axis.name not in read.variables()) > 1
+        for statement, read in reads
+    )
 
 
 def _copy_saves(writer: Writer, group: Group, host: str, tensor: str) -> bool:
