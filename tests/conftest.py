@@ -1,6 +1,9 @@
+import gc
 import os
 import shutil
 import tempfile
+import time
+from contextlib import contextmanager
 
 import pytest
 
@@ -27,3 +30,18 @@ def scratch(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     monkeypatch.delenv("FORCE_COLOR", raising=False)
     return tmp_path
+
+
+@pytest.fixture
+def within_a_second():
+    """A context that allows a second of CPU. Collecting the objects of earlier tests is not charged to it."""
+
+    @contextmanager
+    def timed():
+        gc.freeze()
+        start = time.process_time()
+        yield
+        assert time.process_time() - start < 1
+
+    yield timed
+    gc.unfreeze()

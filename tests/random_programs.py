@@ -92,7 +92,7 @@ def check(case, backend="numpy", steps=None):
 
 
 def is_refusal(error):
-    """Whether the schedule asks for what the target lacks. Any other XformError, such as the simulator's, is a fault."""
+    """Whether the schedule asks for what the target lacks. Any other XformError is a fault."""
     return isinstance(error, SharedMemoryOverflow) or error.message.startswith("insert-sched-barrier")
 
 

@@ -1,6 +1,5 @@
 import math
 import random
-import time
 from collections import Counter
 
 import networkx
@@ -79,11 +78,10 @@ def test_random_graphs_get_valid_schedules_and_exact_recurrence_bounds():
 
 
 @pytest.mark.parametrize(("longest", "back_edges"), [(1, 10), (40, 10), (3, 400), (40, 400)])
-def test_200_operations_take_under_a_second(longest, back_edges):
+def test_200_operations_take_under_a_second(longest, back_edges, within_a_second):
     graph = random_graph(1, 200, longest, back_edges)
-    start = time.process_time()
-    found = schedule(*graph)
-    assert time.process_time() - start < 1
+    with within_a_second():
+        found = schedule(*graph)
     check(found, *graph)
 
 

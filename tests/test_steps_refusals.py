@@ -1,7 +1,6 @@
 """A step that cannot apply, or would do nothing, says where, why, and what is legal."""
 
 import re
-import time
 
 import pytest
 from step_support import ATTENTION, CHAIN, MATMUL, ON_MATRIX_UNIT, ROW_SUMS, SOFTMAX, STAGED, TILED, history, kernel
@@ -163,11 +162,9 @@ def fused_one_by_one(length):
     ],
     ids=["inlining that doubles", "deep inlining", "recomputation that doubles", "loops", "splits"],
 )
-def test_a_schedule_past_a_limit_is_refused_within_a_second(text, steps):
-    start = time.process_time()
-    with pytest.raises(XformError, match="limit of"):
+def test_a_schedule_past_a_limit_is_refused_within_a_second(text, steps, within_a_second):
+    with within_a_second(), pytest.raises(XformError, match="limit of"):
         history(text, steps)
-    assert time.process_time() - start < 1
 
 
 def test_a_long_program_is_resolved_a_few_times_and_not_after_every_step(monkeypatch):

@@ -3,7 +3,6 @@
 import dataclasses
 import random
 import re
-import time
 import unicodedata
 from pathlib import Path
 
@@ -272,11 +271,9 @@ PAST_LIMITS = {
 
 
 @pytest.mark.parametrize("name", PAST_LIMITS)
-def test_a_script_past_a_limit_is_refused_within_a_second(name):
-    start = time.process_time()
-    with pytest.raises(XformError, match=r"^<string>:\d+:\d+: .*limit"):
+def test_a_script_past_a_limit_is_refused_within_a_second(name, within_a_second):
+    with within_a_second(), pytest.raises(XformError, match=r"^<string>:\d+:\d+: .*limit"):
         parse(PAST_LIMITS[name])
-    assert time.process_time() - start < 1
 
 
 def test_honest_large_kernels_fit_the_limits():
