@@ -107,6 +107,30 @@ def test_a_reduction_that_keeps_its_axis_needs_no_second_launch(steps):
     assert counts["launches"] == 1 and counts["atomics"] > 0
 
 
+def test_a_padded_product_keeps_the_tiles_of_a_product():
+    text = kernel(
+        "(A: f16[M, K], B: f16[K, N]) -> (Y: f16[M + 2, N + 8])",
+        "C[m, n] = exp(sum(k, A[m, k] * B[k, n]) / 16)",
+        "Y = pad(C, (1, 1), (8, 0))",
+    )
+    scheduled = Scheduled(text, "M=100 N=96 K=64", "sm_90")
+    scheduled.check("sim")
+    counts = scheduled.counts()
+    assert (counts["launches"], counts["wgmma"]) == (1, 2 * 2 * 4)
+
+
+def test_a_grouped_convolution_reaches_the_matrix_unit():
+    text = kernel(
+        "(X: f16[G * C, T], F: f16[O, C, 3], G: size) -> (Y: f16[O, T - 2])",
+        "Z[o, t < T - 2] = sum((c, r), X[o // (O // G) * C + c, t + r] * F[o, c, r])",
+        "Y[o, t] = relu(Z[o, t])",
+    )
+    scheduled = Scheduled(text, "G=2 C=8 O=48 T=70")
+    scheduled.check("sim")
+    counts = scheduled.counts()
+    assert counts["launches"] == 1 and counts["mma.sync"] > 0
+
+
 def test_a_tile_can_arrive_and_leave_by_tma():
     text = kernel("(X: f16[R, C]) -> (Y: f16[R, C])", "Y[r, c] = X[r, c]")
     scheduled = Scheduled(text, "R=20 C=64", "sm_90", ["tile Y r=8 on=blocks", "stage X at=Y.r"], auto=False)

@@ -6,6 +6,7 @@ from functools import partial
 
 from xform.ir.expand import form_of
 from xform.ir.expr import Op
+from xform.ir.index import Index
 from xform.ir.program import Statement
 from xform.steps.auto import table
 from xform.steps.auto.chains import Axes, schedule_chain
@@ -15,6 +16,7 @@ from xform.steps.auto.products import (
     in_memory_order,
     inputs_behind,
     is_aligned,
+    main_product,
     mark,
     merge,
     piece_length,
@@ -29,12 +31,16 @@ from xform.steps.auto.tiles import trips
 from xform.steps.auto.writer import Writer
 
 _MOST_SIDE_BY_SIDE = 4
+_SMALLEST_GROUP = 8  # columns of the narrowest matrix instruction
 _MERGE_COST = 256  # of writing and merging partial results, in terms of the sum
 _NARROW = 0.75  # of its rate, for a row whose instructions became narrow to make room for more accumulators
 
 
 def recipes(group: Group) -> Iterator[Recipe]:
     found = products_of(group)
+    if not found and (grouped := _grouped_axis(group)):
+        yield partial(_in_groups, group, *grouped)
+        return
     if not found:
         raise Declined("no sum pairs rows with columns")
     mains = [product for product in found if product.part.state]
@@ -60,6 +66,29 @@ def recipes(group: Group) -> Iterator[Recipe]:
     reads_all = all(product.statement in group.producers(reader) for product in mains)
     if reads_all and (group.written_host or not reduces(reader)):
         yield partial(_under_reader, group, reader.name)
+
+
+def _grouped_axis(group: Group) -> tuple[str, str, Index] | None:
+    """A sum, and an axis that one factor reads only by groups, as a grouped convolution's input does its channels."""
+    for statement in group.statements:
+        if statement.loops or statement.places or statement.layout or not group.reduced(statement):
+            continue
+        form = form_of(statement)
+        free = {axis.name for axis in form.axes}
+        atoms = (atom for read in form.reads() for at in read.subscripts for atom in at.atoms())
+        for dividend, size in (atom.args for atom in atoms if atom.kind == "div"):
+            if dividend.name in free and group.length(size, features=True) >= _SMALLEST_GROUP:
+                return statement.name, dividend.name, size
+    return None
+
+
+def _in_groups(group: Group, host: str, axis: str, size: Index, writer: Writer) -> None:
+    into = (writer.fresh_axis("outer"), writer.fresh_axis("inner"))
+    writer.do("split-axis", host, axis=axis, into=into, size=size)
+    now = writer.now(group)
+    if not main_product(now, host) or any(map(reduces, now.producers(writer.statement(host)))):
+        raise Declined("no sum pairs rows with columns")
+    _side_by_side(now, host, writer, regroup=True)
 
 
 def _feeders(group: Group, product: Product) -> list[Product]:
@@ -148,12 +177,18 @@ def _under_reader(group: Group, host: str, writer: Writer) -> None:
     found = [product for product in products_of(group) if product.part.state]
     tiling, _ = _tiling(group, found[0], writer.economy, False)
     theirs, reader = _block_sizes(found[0], tiling), writer.statement(host)
-    sizes = {}
+    sizes, lengths = {}, group.lengths(found[0].statement)
+    unmatched = {name for name, size in theirs.items() if min(size, lengths[name]) > 1}
     for axis in form_of(reader).axes:
         if group.grain(reader, axis.name) is not None:
-            sizes[axis.name] = theirs.get(group.counterparts(reader, axis.name).get(found[0].statement.name, ""), 1)
+            exact, resized = (group.counterparts(reader, axis.name, resized) for resized in (False, True))
+            match = (resized | exact).get(found[0].statement.name, "")
+            sizes[axis.name] = theirs.get(match, 1)
+            unmatched.discard(match)
         elif not group.written_host:
             raise Declined(f"tiles of {host} along {axis.name} would repeat a product")
+    if unmatched and not group.written_host:
+        raise Declined(f"no axis of {host} runs along {min(unmatched)} of {found[0].statement.name}")
     writer.spread(host, sizes)
     for product in found:
         name = product.statement.name

@@ -99,15 +99,17 @@ class Group:
     def item_bytes(self, tensor: str) -> int:
         return BYTES[self.program.source.tensors[tensor].dtype]
 
-    def counterparts(self, statement: Statement, axis: str) -> dict[str, str]:
-        """The axis that runs with this one in each producer that has one, and in the statement itself."""
+    def counterparts(self, statement: Statement, axis: str, resized: bool = False) -> dict[str, str]:
+        """The axis that runs with this one in each producer that has one, and in the statement itself.
+
+        `resized`: also one that runs with it at another offset or pace, as under a pad."""
         found = {statement.name: axis}
         for reader in reversed([*self.producers(statement), statement]):
             for read in form_of(reader).reads() if reader.name in found else ():
                 producer = form_of(self.program.statements[read.tensor]) if read.tensor in self.names else None
                 point = producer.view(read.subscripts) if producer else None
                 for theirs, index in zip(producer.axes, point, strict=True) if producer and point else ():
-                    if index.name == found[reader.name]:
+                    if index.name == found[reader.name] or (resized and found[reader.name] in index.names):
                         found.setdefault(read.tensor, theirs.name)
         return found
 
