@@ -205,7 +205,9 @@ class _Inference:
         for access in self._accesses(work):
             if access.tensor == name:
                 known = {at.name: spread for at, spread in zip(access.subscripts, self.held[name].spreads, strict=True)}
-                padded_away = known.pop(None, Spread()) != Spread()
+                # An axis of one element may be padded, and what the padding holds must not pass for a copy of it.
+                dropped = set() if work.assign.combine else known.keys() - work.assign.target.variables()
+                padded_away = any(known.get(axis, Spread()) != Spread() for axis in {None, *dropped})
                 if not padded_away and all(axis.name in known or axis.extent == 1 for axis in work.assign.axes):
                     return {axis.name: known.get(axis.name, Spread()) for axis in work.assign.axes}
         return None

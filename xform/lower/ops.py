@@ -167,6 +167,7 @@ class Acquire(RingUse):
 @dataclass(frozen=True, eq=False)
 class Release(RingUse):
     newer: int = 0  # slots acquired since the one released
+    converge: bool = False  # no warp-wide instruction need have run since the slot was acquired
 
 
 @dataclass(frozen=True, eq=False)

@@ -60,7 +60,8 @@ def _build(block: Block, entries: list[Staged], names: tuple[str, ...], loop: Lo
     if loop is not None:
         at, late = _release_point(entries, acquire if readers[-1] is fill else readers[-1], fill, depth)
         newer = lags[-1] + late - lags[0] - (at <= entries.index(acquire))
-        entries.insert(at, Staged(Release(ring, use, newer), lags[-1] + late))
+        converge = ring.elected and not any(_is_asynchronous(reader.op) for reader in readers)
+        entries.insert(at, Staged(Release(ring, use, newer, converge), lags[-1] + late))
         if late:
             # The slot that it fills is only free from here on.
             entries.insert(at + 1, fill)

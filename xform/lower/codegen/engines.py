@@ -68,6 +68,8 @@ def write_acquire(out: Writer, acquire: Acquire) -> None:
 
 def write_release(out: Writer, release: Release) -> None:
     ring, cluster = release.ring, out.block.cluster
+    if release.converge:
+        out.call("xf_warp_sync")
     release = replace(release, use=with_data(out, release.use))
     if not ring.elected:
         out.call("xf_fence_async")  # or the next TMA load could overtake this thread's loads from the slot
