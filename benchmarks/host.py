@@ -10,8 +10,10 @@ TO_SOURCE = """
 import sys, time, numpy, xform
 q = numpy.empty((4, 16, 4096, 128), "f2")
 began = time.perf_counter()
+import xform.api.compiled, xform.emit.source, xform.lower.driver, xform.steps.auto
+imported = time.perf_counter()
 xform.load("attention_causal").compile(None, sys.argv[2] or None, sys.argv[1], "numpy").source(q, q, q)
-print(time.perf_counter() - began)
+print(imported - began, time.perf_counter() - imported)
 """
 
 
@@ -29,8 +31,9 @@ def main() -> None:
     print(f"xform --help: {statistics.median(help_seconds() for _ in range(RUNS)):.2f} s")
     for schedule in ("", "auto"):
         for target in ("sm_80", "sm_90", "gfx942"):
-            seconds = statistics.median(float(python("-c", TO_SOURCE, target, schedule)) for _ in range(RUNS))
-            print(f"causal attention to source, {schedule or 'script'}, {target}: {seconds:.2f} s")
+            runs = [map(float, python("-c", TO_SOURCE, target, schedule).split()) for _ in range(RUNS)]
+            imports, work = map(statistics.median, zip(*runs, strict=True))
+            print(f"causal attention, {schedule or 'script'}, {target}: {work:.2f} s, after {imports:.2f} s of imports")
 
 
 if __name__ == "__main__":

@@ -172,7 +172,8 @@ class Index:
 
     def substitute(self, values: Mapping[str, Index | int]) -> Index:
         """Replace variables by name, all at once, in other variables' bounds too."""
-        return self.rebuild(lambda atom: _substituted(atom, values))
+        mentioned = any(f"{name}(" in self.key for name in values)
+        return self.rebuild(lambda atom: _substituted(atom, values)) if mentioned else self
 
     def rebuild(self, replace: Callable[[Atom], Index | None]) -> Index:
         """Put `replace(atom)` for each outermost atom; None keeps it."""
