@@ -19,23 +19,15 @@ EXCUSED = {
     "prefetch.tensormap": "a hint that changes no result, which Triton cannot emit; its address must hold a map",
     "st.volatile.global": "a plain store that the compiler may not drop or delay; Triton has only the load",
     "bar.arrive": "bar.sync without the wait; ping-pong, which uses it, has run on an H200",
-    "mapa.shared::cluster.u32": "Triton works out a remote address by hand; clusters have run on an H200",
-    "cvt.rn.f16.f32": "half of the calibrated cvt.rn.f16x2.f32",
-    "cvt.rn.bf16.f32": "half of the calibrated cvt.rn.bf16x2.f32",
-    "lop3.b32": "a function of three bits, by the manual's rule for its table; Triton leaves it to ptxas",
     **{
-        form.format(types): "Triton multiplies only s8, whose layouts are the same"
+        form.format(types): "Triton writes s8 for any byte; test_layouts.py checks it against CuTe's layouts"
         for form in (
             "mma.sync.aligned.m16n8k32.row.col.satfinite.s32.{}.s32",
             "wgmma.mma_async.sync.aligned.m64nNk32.s32.{}",
         )
         for types in ("u8.u8", "u8.s8", "s8.u8")
     },
-    "max.NaN.f32": "NumPy's maximum, lane by lane",
-    "min.NaN.f32": "NumPy's minimum, lane by lane",
-    "rcp.approx.ftz.f32": "NumPy's exact function, lane by lane",
-    "rsqrt.approx.f32": "NumPy's exact function, lane by lane",
-    "tanh.approx.f32": "NumPy's exact function, lane by lane",
+    "tanh.approx.f32": "NumPy's exact function, lane by lane; Triton's tanh is libdevice's, which does not use it",
 }
 
 
