@@ -9,6 +9,7 @@ import argparse
 import re
 import sys
 import time
+import warnings
 from dataclasses import dataclass, replace
 
 import ml_dtypes
@@ -118,7 +119,8 @@ def main(words=None):
         found = [case for path in options.scripts for case in cases(path, options.sizes)]
     except xform.XformError as error:
         parser.exit(2, f"{error}\n")
-    results = [_agrees(case, options.tuned_for) for case in found if options.only.search(str(case))]
+    with warnings.catch_warnings(action="ignore", category=xform.SlowPathWarning):  # the arguments are on the host
+        results = [_agrees(case, options.tuned_for) for case in found if options.only.search(str(case))]
     print(f"{sum(results)} of {len(results)} agree with NumPy" if results else "no test matches")
     return int(not results or not all(results))
 

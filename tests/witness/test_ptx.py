@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from tests.fuzz import programs
@@ -9,6 +10,7 @@ from tests.support import steps
 from tests.witness.card import CARDS, IN_ORDER, SHUFFLED, plugged_in
 from tests.witness.forms import CALIBRATED, EXCUSED, uncalibrated
 from tests.witness.judge import BUNDLED, cases, main
+from xform.api.compiled import CompiledKernel
 from xform.errors import XformError
 
 SMALLER = {
@@ -17,9 +19,6 @@ SMALLER = {
     "attention_softcap_window": {"H": 1},
 }
 TUNED = [case for name in BUNDLED for case in cases(name, SMALLER.get(name))]
-# fp8 goes through f16 on sm_80, which is slow here and has no instruction of its own.
-TUNED = [case for case in TUNED if case.target == "sm_90" or "fp8" not in case.test.kernel]
-IN_BF16 = ("matmul", "attention")  # other kernels differ from their f16 instances by the same instructions
 
 
 def assert_calibrated(forms):
@@ -30,7 +29,11 @@ def is_bf16(case):
     return case.test.types.get("T") == "bf16"
 
 
-@pytest.mark.parametrize("case", [case for case in TUNED if case.test.kernel in IN_BF16 or not is_bf16(case)], ids=str)
+# In bf16 these differ from their other instances by the same instructions as matmul and attention do.
+NOT_IN_BF16 = {case.test.kernel for case in TUNED if not is_bf16(case)} - {"matmul", "attention"}
+
+
+@pytest.mark.parametrize("case", [c for c in TUNED if not (is_bf16(c) and c.test.kernel in NOT_IN_BF16)], ids=str)
 def test_a_tuned_script_agrees_with_numpy(case):
     in_order = (case.target == "sm_90") != is_bf16(case)
     error, forms = case.run(IN_ORDER if in_order else SHUFFLED)
@@ -66,6 +69,23 @@ def test_blocks_share_a_sum_in_any_order(split, loop, tiles, blocks):
         steps.check(steps.MATMUL, schedule, {"M": 40, "N": 88, "K": 136}, backend="gpu")
     assert [launch.blocks for launch in card.launches] == [blocks]
     assert "atom.global.gpu.acq_rel.add.u32" in card.forms
+    assert_calibrated(card.forms)
+
+
+@pytest.mark.parametrize("target", CARDS)
+@pytest.mark.parametrize("types", ["u8.u8", "u8.s8", "s8.u8"])
+def test_unsigned_bytes_multiply_exactly(types, target):
+    first, second = types.replace("s", "i").split(".")
+    text = steps.kernel(
+        f"(A: {first}[M, K], B: {second}[N, K]) -> (C: i32[M, N])", "C[m, n] = sum(k, A[m, k] * B[n, k])"
+    )
+    schedule = "tile C m=64 n=16 on=blocks; tile C k=32; stage A B at=C.k; tensorize C warps=(4, 1)"
+    a, b = np.random.default_rng(0).integers(256, size=(2, 16, 32))
+    given = {"A": a.astype(f"{first[0]}1"), "B": b.astype(f"{second[0]}1")}
+    with plugged_in(target) as card:
+        compiled = CompiledKernel(*steps.parsed(text, schedule), target, "gpu")
+        np.testing.assert_array_equal(compiled(**given), given["A"].astype(int) @ given["B"].T)
+    assert any(types in form and form.startswith("wgmma" if target == "sm_90" else "mma") for form in card.forms)
     assert_calibrated(card.forms)
 
 
