@@ -7,27 +7,12 @@ from dataclasses import replace
 from xform.gradient.algebra import is_float
 from xform.gradient.statements import holds_f64, joined_axis, sources
 from xform.ir.dtypes import FLOATS, widened
-from xform.ir.expr import (
-    ARITHMETIC,
-    ATOM,
-    BINDING,
-    COMPARISONS,
-    Axis,
-    Cast,
-    Const,
-    Expr,
-    IndexValue,
-    Op,
-    Read,
-    Reduce,
-    Scalar,
-)
+from xform.ir.expr import ATOM, BINDING, Axis, Cast, Const, Expr, Op, Printer, Read, Reduce, Scalar, subscripted
 from xform.ir.index import Atom, Index
 from xform.ir.index_text import index_text as sum_text
 from xform.ir.kernel import Definition, Parameter, Tensor
 from xform.ir.names import unused
 
-_SIGNS = ARITHMETIC | COMPARISONS | {"and": "and", "or": "or"}
 _KEEP_INTEGERS = {"abs", "relu", "floor", "ceil", "round", "where", "maximum", "minimum", *BINDING} - {"div"}
 _WIDEST_LINE = 120
 
@@ -53,7 +38,28 @@ def _declared(entry: Parameter | Tensor) -> str:
     return f"{entry.name}: {'size' if kind == 'size' else entry.dtype}{shape}"
 
 
-class _Writer:
+class _ExactPrinter(Printer):
+    """Its text parses back to the same expression."""
+
+    def index(self, index: Index) -> str:
+        return index_text(index)
+
+    def is_atom(self, index: Index) -> bool:
+        return index.is_simple or bool(index.atom and index.atom.kind in ("min", "max"))
+
+    def hides(self, cast: Cast) -> bool:
+        return False
+
+    def operands(self, node: Op) -> list[Expr]:
+        """With whole numbers left as integers where the checker would make them floats again."""
+        plain = [_as_integer(arg) for arg in node.args]
+        if node.name in _KEEP_INTEGERS and not any(map(is_float, plain)):
+            first = int(node.name == "where")
+            plain[first] = node.args[first]
+        return plain
+
+
+class _Writer(_ExactPrinter):
     def __init__(self, tensors: Mapping[str, Tensor], outputs: set[str], definitions: Sequence[Definition]) -> None:
         self.tensors, self.outputs, self.definitions = tensors, outputs, definitions
         # The checker makes an intermediate f64 if it reads any f64, whatever type it had in the forward kernel.
@@ -92,7 +98,7 @@ class _Writer:
 
     def statement(self, name: str, axes: Sequence[Axis], value: Expr) -> str:
         indices = [axis.name if name in self.outputs else self.binder(axis, value) for axis in axes]
-        return f"{_subscripted(name, indices)} = {self.whole(value, name in self.wide)}"
+        return f"{subscripted(name, indices)} = {self.whole(value, name in self.wide)}"
 
     def whole(self, value: Expr, wide: bool) -> str:
         """A statement is f64 only if it reads an f64 or has a cast to it."""
@@ -119,7 +125,7 @@ class _Writer:
         value = definition.value
         ranges = ", ".join(f"{axis.name} < {index_text(axis.extent)}" for axis in definition.axes)
         yield (
-            f"{_subscripted(name, map(index_text, update.subscripts))} {'+=' if update.accumulates else '='} "
+            f"{subscripted(name, map(index_text, update.subscripts))} {'+=' if update.accumulates else '='} "
             + self.whole(value, name in self.wide)
             + (f" for {ranges}" if ranges else "")
             + (f" if {self.text(update.condition)}" if update.condition else "")
@@ -157,57 +163,8 @@ class _Writer:
             for inner in (*node.children(), *loaded):
                 yield from self.extents(axis, inner)
 
-    def text(self, node: Expr, outer: int = 0) -> str:
-        return _text(node, outer, self)
-
-
-def _subscripted(name: str, subscripts: Sequence[str] | Iterator[str]) -> str:
-    listed = ", ".join(subscripts)
-    return f"{name}[{listed}]" if listed else name
-
-
-def _text(node: Expr, outer: int, writer: _Writer | None) -> str:
-    """In parentheses if it binds less tightly than `outer`. Only a reduction needs the writer."""
-    own = ATOM
-    match node:
-        case Const(value):
-            text = repr(value).lower()
-            own = BINDING["neg"] if text.startswith("-") else ATOM
-        case Scalar(name):
-            text = name
-        case IndexValue(index):
-            text = index_text(index)
-            own = ATOM if index.is_simple or (index.atom and index.atom.kind in ("min", "max")) else BINDING["add"]
-        case Read(tensor, subscripts):
-            text = _subscripted(tensor, map(index_text, subscripts))
-        case Cast(value, to):
-            text = f"{to}({_text(value, 0, writer)})"
-        case Reduce(name, axes, body):
-            assert writer
-            indices = ", ".join(axis.name if node.keeps_axes else writer.binder(axis, body) for axis in axes)
-            operands = ", ".join(_text(child, 0, writer) for child in reversed(node.children()))
-            text = f"{name}({indices if len(axes) == 1 else f'({indices})'}, {operands})"
-        case Op("neg" | "not" as name, (a,)):
-            own = BINDING[name]
-            text = ("-" if name == "neg" else "not ") + _text(a, own, writer)
-        case Op(name) if name in _SIGNS:
-            (a, b), own = _with_implicit_conversions(node), BINDING[name]
-            left = _text(a, own + (name == "pow" or name in COMPARISONS), writer)
-            text = f"{left} {_SIGNS[name]} {_text(b, own + 1, writer)}"
-        case Op(name):
-            text = f"{name}({', '.join(_text(arg, 0, writer) for arg in _with_implicit_conversions(node))})"
-        case _:
-            raise TypeError(f"not an expression of a kernel: {node!r}")
-    return f"({text})" if own < outer else text
-
-
-def _with_implicit_conversions(node: Op) -> list[Expr]:
-    """Its operands, with whole numbers left as integers where the checker would make them floats again."""
-    plain = [_as_integer(arg) for arg in node.args]
-    if node.name in _KEEP_INTEGERS and not any(map(is_float, plain)):
-        first = int(node.name == "where")
-        plain[first] = node.args[first]
-    return plain
+    def reduced(self, axis: Axis, node: Reduce) -> str:
+        return axis.name if node.keeps_axes else self.binder(axis, node.body)
 
 
 def _as_integer(node: Expr) -> Expr:
@@ -227,7 +184,7 @@ def index_text(index: Index) -> str:
 
 def _atom_text(atom: Atom) -> str:
     if atom.kind in ("var", "data"):
-        return atom.name or _text(atom.payload, ATOM, None)
+        return atom.name or _ExactPrinter().text(atom.payload, ATOM)
     if atom.kind in ("min", "max"):
         return f"{atom.kind}imum({', '.join(map(index_text, atom.args))})"
     left, right = (index_text(arg) if arg.is_simple else f"({index_text(arg)})" for arg in atom.args)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from xform.errors import Position
@@ -85,7 +85,7 @@ class Expr:
         return frozenset().union(*(i.names for i in self.indices()), *(c.variables() for c in self.children()))
 
     def __str__(self) -> str:
-        return _text(self, 0)
+        return Printer().text(self)
 
 
 @dataclass(frozen=True)
@@ -284,35 +284,59 @@ BINDING = {
 ATOM = 13
 
 
-def _text(node: Expr, outer: int) -> str:
-    own = ATOM
-    match node:
-        case Const(value):
-            text = str(value).lower()
-            own = BINDING["neg"] if text.startswith("-") else ATOM
-        case Scalar(name):
-            text = name
-        case IndexValue(index):
-            text, own = str(index), ATOM if index.is_simple else BINDING["add"]
-        case Read(tensor, subscripts):
-            text = f"{tensor}[{', '.join(map(str, subscripts))}]" if subscripts else tensor
-        case Cast(value, to):
-            if value.dtype == "i64" and to in ("f32", "f64"):
-                return _text(value, outer)
-            text = f"{to}({value})"
-        case Reduce(name, axes):
-            names = ", ".join(f"{axis.name} < {axis.extent}" for axis in axes)
-            operands = ", ".join(map(str, reversed(node.children())))
-            text = f"{name}({names if len(axes) == 1 else f'({names})'}, {operands})"
-        case Op("neg" | "not" as name, (a,)):
-            own = BINDING[name]
-            text = ("-" if name == "neg" else "not ") + _text(a, own)
-        case Op(name, (a, b)) if name in BINDING:
-            own = BINDING[name]
-            sign = ARITHMETIC.get(name) or COMPARISONS.get(name, name)
-            text = f"{_text(a, own + (name == 'pow' or name in COMPARISONS))} {sign} {_text(b, own + 1)}"
-        case Op(name, args):
-            text = f"{name}({', '.join(map(str, args))})"
-        case _:
-            text = repr(node)
-    return f"({text})" if own < outer else text
+class Printer:
+    """Writes expressions for people to read. A subclass may spell the parts otherwise, and keep the parentheses."""
+
+    def text(self, node: Expr, outer: int = 0) -> str:
+        """In parentheses if it binds less tightly than `outer`."""
+        own = ATOM
+        match node:
+            case Const(value):
+                text = str(value).lower()
+                own = BINDING["neg"] if text.startswith("-") else ATOM
+            case Scalar(name):
+                text = name
+            case IndexValue(index):
+                text, own = self.index(index), ATOM if self.is_atom(index) else BINDING["add"]
+            case Read(tensor, subscripts):
+                text = subscripted(tensor, map(self.index, subscripts))
+            case Cast(value, to):
+                if self.hides(node):
+                    return self.text(value, outer)
+                text = f"{to}({self.text(value)})"
+            case Reduce(name, axes):
+                names = ", ".join(self.reduced(axis, node) for axis in axes)
+                operands = ", ".join(map(self.text, reversed(node.children())))
+                text = f"{name}({names if len(axes) == 1 else f'({names})'}, {operands})"
+            case Op("neg" | "not" as name, (a,)):
+                own = BINDING[name]
+                text = ("-" if name == "neg" else "not ") + self.text(a, own)
+            case Op(name, (_, _)) if name in BINDING:
+                (a, b), own = self.operands(node), BINDING[name]
+                sign = ARITHMETIC.get(name) or COMPARISONS.get(name, name)
+                text = f"{self.text(a, own + (name == 'pow' or name in COMPARISONS))} {sign} {self.text(b, own + 1)}"
+            case Op(name):
+                text = f"{name}({', '.join(map(self.text, self.operands(node)))})"
+            case _:
+                text = repr(node)
+        return f"({text})" if own < outer else text
+
+    def index(self, index: Index) -> str:
+        return str(index)
+
+    def is_atom(self, index: Index) -> bool:
+        return index.is_simple
+
+    def hides(self, cast: Cast) -> bool:
+        return cast.value.dtype == "i64" and cast.to in ("f32", "f64")
+
+    def reduced(self, axis: Axis, node: Reduce) -> str:
+        return f"{axis.name} < {axis.extent}"
+
+    def operands(self, node: Op) -> Sequence[Expr]:
+        return node.args
+
+
+def subscripted(name: str, subscripts: Iterable[str]) -> str:
+    listed = ", ".join(subscripts)
+    return f"{name}[{listed}]" if listed else name
