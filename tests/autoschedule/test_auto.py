@@ -152,8 +152,9 @@ def test_written_steps_stay_and_the_rest_is_filled_in(text, sizes, steps):
     for name, statement in before.statements.items():
         for loop in statement.loops:
             assert (loop.size, loop.blocks) == (after.loop(loop.name).size, after.loop(loop.name).blocks)
-        if statement.matrix:
-            assert after.statements[name].matrix == statement.matrix
+        for label, use in statement.matrix:
+            completed = dict(after.statements[name].matrix)[label]
+            assert completed == replace(use, warps=use.warps or completed.warps)
     assert set(before.stages) <= set(after.stages)
     assert {stage.tensor for stage in after.stages} == {parameter.name for parameter in after.kernel.parameters}
     assert all(after.statements[name].matrix for name in "CSO" if name in after.statements)

@@ -152,7 +152,7 @@ TUNED = [
     *(("matmul_int8", "M=8192 N=8192 K=8192", target) for target in ("sm_80", "sm_90", "gfx942")),
     ("matmul_fp8", "M=8192 N=8192 K=8192", "sm_90"),
     ("matmul_fp8:matmul_fp8_blocks", "M=8192 N=8192 K=8192", "sm_90"),
-    ("matmul_int4", "M=16 N=14336 K=4096", "sm_90"),
+    *(("matmul_int4", "M=16 N=14336 K=4096", target) for target in ("sm_80", "sm_90", "gfx942")),
     ("swiglu", "M=4096 N=4096 K=4096", "sm_90"),
     ("rope", "B=2 H=32 S=8192 D=128", "sm_90"),
     ("softmax", "R=16384 C=8192", "sm_90"),

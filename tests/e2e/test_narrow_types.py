@@ -1,15 +1,17 @@
 """The 8-bit types and the bit operators, and the products that use them."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 import xform
-from tests.support.auto import BEST_UNIT, Scheduled, kernel
+from tests.support.auto import BEST_UNIT, Scheduled, kernel, sized
 from tests.support.narrow import TYPES, check_conversions
 from tests.support.tools import write
 from tests.support.tools import xform as command
-from xform.syntax import format_step
 
+SCRIPTS = Path(__file__).parents[2] / "scripts"
 E4M3 = TYPES["f8e4m3"]
 SUM = "C[m, n] = sum(k, A[m, k] * B[n, k])"
 TILES = ["tile C m=64 n=8 on=blocks", "tile C k=128", "stage A B at=C.k"]
@@ -99,16 +101,49 @@ def test_each_scaled_weight_may_be_rounded():
     Scheduled(text, "M=5 N=40 K=512", "sm_80").check("sim")
 
 
+@pytest.mark.parametrize(
+    ("stored", "weight", "half"),
+    [
+        ("u8[N, K // 2]", "(P[n, k // 2] >> 4 * (k % 2) & 15) - 8", "f16"),
+        ("i32[N, K // 8]", "(P[n, k // 8] >> 4 * (k % 8) & 15) - (Z[n, k // 64] & 127)", "bf16"),
+        ("i8[N, K]", "P[n, k]", "bf16"),
+    ],
+)
+def test_a_lane_takes_whole_words_of_weights(stored, weight, half):
+    """The terms change their order, which must not change an exact sum, nor bring bank conflicts to the reads."""
+    text = kernel(
+        f"(X: {half}[M, K], P: {stored}, Z: u8[N, K // 64]) -> (Y: f32[M, N])",
+        f"Y[m, n] = sum(k, X[m, k] * ({weight}))",
+    )
+    steps = ["tile Y m=16 n=128 on=blocks", "tile Y k=256", "stage X P at=Y.k", "tensorize Y warps=(1, 4)"]
+    scheduled, rng = Scheduled(text, "M=13 N=136 K=576", "sm_90", steps, False), np.random.default_rng(0)
+    x, p, z = scheduled.problem.arguments.values()
+    x = rng.integers(-8, 8, x.shape).astype(x.dtype)
+    p, z = (rng.integers(-(2**31), 2**31, each.shape).astype(each.dtype) for each in (p, z))
+    n, k = np.ogrid[:136, :576]
+    exact = x.astype(float) @ eval(weight, {"P": p.astype(int), "Z": z.astype(int), "n": n, "k": k}).T
+    f = scheduled.script.compile(target="sm_90", backend="sim")
+    counts = f.counts(x, p, z)
+    assert (f(x, p, z) == exact).all()
+    assert counts["mma.sync"] and counts["wavefronts"] and not counts["bank_conflicts"]
+
+
 def test_auto_rounds_no_operand_to_a_narrower_type():
     scheduled = Scheduled(kernel("(A: f32[M, K], B: f8e4m3[N, K]) -> (C: f32[M, N])", SUM), "M=64 N=64 K=64", "sm_90")
     assert not scheduled.step("tensorize")
 
 
-def test_auto_completes_a_schedule_that_asks_for_tf32():
-    text, steps = (
-        kernel("(A: f32[M, K], B: f32[N, K]) -> (C: f32[M, N])", SUM),
-        ["tensorize C warps=(8, 1) operands=tf32"],
+@pytest.mark.parametrize(
+    ("name", "sizes", "asking"),
+    [
+        ("matmul_tf32", "M=8192 N=8192 K=8192", "tensorize C operands=tf32"),
+        ("matmul_tf32", "M=8192 N=8192 K=8192", "tensorize C operands=tf32 warps=(8, 1)"),
+        ("attention_fp8", "B=2 H=16 M=8192 N=8192 D=128", "tensorize O operands=f8e4m3"),
+    ],
+)
+def test_auto_reaches_the_tuned_code_once_the_rounding_is_asked_for(name, sizes, asking):
+    script = xform.loads(f"{(SCRIPTS / f'{name}.xform').read_text()}schedule asks for {name} {{\n{asking}\nauto\n}}")
+    asked, tuned = (
+        script.compile(name, each, "sm_90", "numpy").source_for(sized(sizes)) for each in ("asks", "hopper")
     )
-    sizes = dict.fromkeys("MNK", 8192)
-    tuned = xform.load("matmul_tf32").compile(target="sm_90", backend="numpy").history(sizes).plain_steps
-    assert set(Scheduled(text, "M=8192 N=8192 K=8192", "sm_90", steps).steps) == set(map(format_step, tuned))
+    assert asked == tuned

@@ -17,10 +17,14 @@ _PACKINGS = (
     ("i8", 2, "(({word} >> 4 * ({at}) & 15) ^ 8) - 8"),
     ("u8", 4, "({word} >> 2 * ({at}) & 3) - 1"),
     ("i32", 8, "({word} >> 4 * ({at}) & 15) - 8"),
+    ("i32", 4, "({word} >> 8 * ({at}) & 255) - 128"),
+    ("i32", 16, "{word} >> 2 * ({at}) & 3"),
     ("i8", 1, "{word}"),
     ("u8", 1, "{word} - 128"),
     *((dtype, 1, "{word}") for dtype in _FP8),
 )
+_TILES = ((64, 64, (4, 1)), (128, 32, (8, 1)), (64, 64, (2, 2)), (32, 16, None))
+_FLAT_TILES = ((16, 64, (1, 4)), (8, 128, (1, 8)), (16, 128, (1, 4)), (24, 64, (1, 1)))
 
 
 def check(seed, backend):
@@ -101,11 +105,9 @@ def _product(rng):
 
 
 def _steps(rng, family, target):
-    rows, columns, warps = rng.choice(
-        [(64, 64, (4, 1)), (128, 32, (8, 1)), (64, 64, (2, 2)), (16, 64, (1, 4)), (8, 128, (1, 8)), (32, 16, None)]
-    )
+    rows, columns, warps = rng.choice(_TILES + _FLAT_TILES * (1 + 2 * (family == "weights")))
     options = f" warps={warps}" * bool(warps) + " operands=tf32" * (family == "tf32")
-    steps = [f"tile Y m={rows} n={columns} on=blocks", f"tile Y k={rng.choice([32, 64, 128])}"]
+    steps = [f"tile Y m={rows} n={columns} on=blocks", f"tile Y k={rng.choice([32, 48, 64, 128])}"]
     steps += ["stage A B at=Y.k"] if (staged := rng.random() < 0.85) else []
     steps.append(f"tensorize Y{options}")
     if staged and rng.random() < 0.7:

@@ -5,25 +5,19 @@ import re
 import pytest
 
 import xform
+from benchmarks import unpacking
 from xform.targets import TARGETS
 from xform.toolchain.assembly import assemble
 from xform.toolchain.compilers import why_no_compiler
 
 SQUARE = dict.fromkeys("MNK", 8192)
-FEW_ROWS = {"M": 16, "N": 14336, "K": 4096}
-ROUNDED_WEIGHTS = """\
-kernel rounded(X: f16[M, K], P: u8[N, K // 2], Scale: f16[N, K // 128]) -> (Y: f16[M, N]) {
-  W[n, k < K] = f16(((P[n, k // 2] >> 4 * (k % 2) & 15) - 8) * Scale[n, k // 128])
-  Y[m, n] = sum(k, X[m, k] * W[n, k])
-}
-"""
 
 
-def assembled(name, target, sizes=SQUARE, text=None):
+def assembled(name, target):
     if reason := why_no_compiler(TARGETS[target]):
         pytest.skip(reason)
-    compiled = (xform.loads(text) if text else xform.load(name)).compile(name, target=target, backend="numpy")
-    (code,) = assemble(compiled.plan(sizes), compiled.source_for(sizes)).values()
+    compiled = xform.load(name).compile(name, target=target, backend="numpy")
+    (code,) = assemble(compiled.plan(SQUARE), compiled.source_for(SQUARE)).values()
     assert (code.spilled_bytes, code.stack_bytes, code.warnings) == (0, 0, ())
     return code
 
@@ -53,14 +47,16 @@ def test_fp8_takes_at_most_15_percent_more_instructions_than_f16_for_the_same_by
     assert in_an_interval / (1024 * (128 + 192)) <= 1.15 * len(half) / (32 * half.opcodes["HGMMA"] * (128 + 256))
 
 
-def test_a_4_bit_weight_takes_at_most_two_and_a_half_instructions():
-    """A thread holds eight of each wgmma's 64 by 16 weights."""
-    loop = assembled("matmul_int4", "sm_90", FEW_ROWS).main_loop
-    assert len(loop) <= 2.5 * 8 * loop.opcodes["HGMMA"]
-
-
-def test_rounding_each_scaled_weight_adds_only_its_multiplication():
-    """A pair takes four instructions, and neither its scale nor a wgmma's descriptor needs setting up."""
-    loop = assembled("rounded", "sm_90", FEW_ROWS, ROUNDED_WEIGHTS).main_loop
-    pairs = 4 * loop.opcodes["HGMMA"]
-    assert len(loop) <= 5.1 * pairs and loop.opcodes["PRMT"] == pairs and loop.opcodes["UMOV"] <= 2
+@pytest.mark.parametrize(
+    ("name", "target", "dtype"),
+    [
+        *(("matmul_int4", target, dtype) for target in ("sm_90", "sm_80") for dtype in ("f16", "bf16")),
+        *((name, "sm_90", "f16") for name in unpacking.FORMATS),
+    ],
+)
+def test_a_4_bit_weight_takes_at_most_two_and_a_half_instructions(name, target, dtype):
+    if reason := why_no_compiler(TARGETS[target]):
+        pytest.skip(reason)
+    code = unpacking.assembled(name, target, dtype)
+    assert unpacking.instructions_a_weight(code) <= 2.5
+    assert (code.spilled_bytes, code.stack_bytes) == (0, 0)

@@ -5,14 +5,26 @@ from itertools import islice
 
 from xform.autoschedule import table
 from xform.autoschedule.group import Group
-from xform.autoschedule.products import Product, inputs_behind, mark, piece_length, products_of, tensorize, tile_sides
+from xform.autoschedule.products import (
+    Product,
+    allows_warps,
+    inputs_behind,
+    main_product,
+    mark,
+    piece_length,
+    products_of,
+    tensorize,
+    tile_sides,
+)
 from xform.autoschedule.table import Tiling
 from xform.autoschedule.tiles import power_above, reads_of, trips
 from xform.autoschedule.writer import Writer
 from xform.integers import ceildiv
+from xform.ir.dtypes import FP8
 from xform.ir.expand import form_of, outermost
 from xform.ir.expr import Op, Read
 from xform.ir.nest import For, walk
+from xform.ir.precision import comes_from_bytes
 from xform.ir.program import Statement
 
 Axes = tuple[str, ...]
@@ -36,7 +48,7 @@ def schedule_chain(
     found = products_of(now)
     tuned = bool(found) and all(tiling.rows in tile_sides(writer, now, product) for product in found)
     tuned &= any(stage.loop in (loop, *inner_loops) for stage in writer.program.stages)
-    tuned &= not any(statement.matrix for statement in group.statements)
+    tuned &= allows_warps(group, tiling.warps)
     tensorize(writer, group, tiling.warps if tuned else None, rounded)
     for each in (*inner_loops, loop):
         writer.pipeline(each, tiling.depth)
@@ -75,11 +87,12 @@ def _tilings(
     if len(depths) < len(feeders) == 1 and rows and not (fallback_level or feeders[0].statement.loops):
         depth = group.features(feeders[0].statement, feeders[0].summed)
         ranked += [row for row in choices.wide_chains if row.rows < 2 * max(height, 64) and _holds(group, row, depth)]
-    # Only a softmax between the products is worth overlapping with them.
-    return [
-        replace(row, step=max(row.step // share // 16, 1) * 16, modulo=row.modulo and bool(host.online))
-        for row in ranked
-    ]
+    # Only a softmax between the products is worth overlapping with them. Values of 8 bits leave no room for that:
+    # they are either widened in shared memory, or summed in a second accumulator.
+    main, tensors = main_product(group, host.name), group.program.source.tensors
+    unpromoted = main is not None and main.use is not None and main.dtype in FP8 and not main.use.promoted
+    overlaps = bool(host.online) and (unpromoted or not (main and comes_from_bytes(main.second, tensors)))
+    return [replace(row, step=max(row.step // share // 16, 1) * 16, modulo=row.modulo and overlaps) for row in ranked]
 
 
 def _variants(tiling: Tiling) -> list[Tiling]:

@@ -8,9 +8,11 @@ from functools import partial
 from xform.autoschedule import table
 from xform.autoschedule.chains import Axes, schedule_chain
 from xform.autoschedule.group import Declined, Group, reduces
+from xform.autoschedule.narrow_tiles import SCALED_STEP
 from xform.autoschedule.product_tiles import block_sizes, tilings, usable_tilings
 from xform.autoschedule.products import (
     Product,
+    allows_warps,
     in_memory_order,
     inputs_behind,
     main_product,
@@ -169,8 +171,10 @@ def _side_by_side(
     if not whole_rows:
         writer.make_online(s for s in now.statements if now.reduced(s) and not s.places and s.name != host)
     writer.fuse(now.others(main.statement), None, host)
-    reads = [read for product in mains for read in (*product.operands, *(product.scales if tiling.scales else ()))]
-    writer.stage(inputs_behind(now, reads), loop, host)
+    scales = [read for product in mains for read in product.scales if tiling.scales]
+    if tiling.piece and step <= SCALED_STEP:  # one step's scales would be too few bytes of a row for cp.async
+        writer.stage(inputs_behind(now, scales), None, host)
+    writer.stage(inputs_behind(now, [*(read for product in mains for read in product.operands), *scales]), loop, host)
     _finish(writer, group, host, [loop], tiling)
 
 
@@ -218,7 +222,7 @@ def _finish(writer: Writer, group: Group, host: str, loops: list[str], tiling: T
     now = writer.now(group)
     main = next(product for product in products_of(now) if product.part.state)
     tuned = tile_sides(writer, now, main) == (tiling.rows, tiling.columns)
-    tuned &= all(use.warps == tiling.warps for statement in group.statements for _, use in statement.matrix)
+    tuned &= allows_warps(group, tiling.warps)
     tensorize(writer, group, tiling.warps if tuned else None)
     for loop in loops:
         writer.pipeline(loop, max(tiling.depth // len(loops), min(tiling.depth, 2)))

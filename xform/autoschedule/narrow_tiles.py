@@ -10,7 +10,7 @@ from xform.ir.dtypes import FP8, INT8, TF32
 
 _ACCUMULATORS = 96  # in a thread that has as many again for a partial sum
 _SCALED_ACCUMULATORS = 64  # and the scales too
-_SCALED_STEP = 128  # the usual block of terms; each shorter step would be scaled on its own
+SCALED_STEP = 128  # the usual block of terms; each shorter step would be scaled on its own
 
 
 def for_operands(group: Group, product: Product, rows: list[Tiling], terms: int) -> list[Tiling]:
@@ -22,7 +22,7 @@ def for_operands(group: Group, product: Product, rows: list[Tiling], terms: int)
     interval = native[0].longest_sum if native and product.use and product.use.promoted else None
     if product.scale is not None or (product.part.value.dtype == "i64" and not native):
         rows = [row for row in map(_with_more_warps, rows) if accumulators(group, row) <= _SCALED_ACCUMULATORS]
-        rows = [replace(row, step=max(row.step, _SCALED_STEP)) for row in rows]
+        rows = [replace(row, step=max(row.step, SCALED_STEP)) for row in rows]
         rows = [replace(row, cluster=2) if row.warp_specialised and row.columns >= 128 else row for row in rows]
     elif interval and terms > interval:
         rows = [row for row in rows if accumulators(group, row) <= _ACCUMULATORS]
@@ -34,8 +34,9 @@ def for_few_rows(group: Group, product: Product, height: int) -> list[Tiling]:
     """Where unpacking the weights is all the work."""
     usable = product.unpacked is product.second and product.dtype is not None
     rows = [row for row in table.MATRIX[group.target.name].unpacking if usable and height <= row.rows]
-    packed = any(read.subscripts[-1].name is None for read in product.operands)
-    return [replace(row, step=row.step if packed else row.step // 2, scales=True) for row in rows[:1]]
+    rows = [row for row in rows if row.rows == min(each.rows for each in rows)]
+    packed = any(at.name is None for read in product.operands for at in read.subscripts)
+    return [replace(row, step=row.step if packed else row.step // 2, scales=True) for row in rows]
 
 
 def accumulators(group: Group, tiling: Tiling) -> int:

@@ -51,7 +51,8 @@ def tilings(group: Group, product: Product, writer: Writer, split: bool) -> list
         if hides or all(padded_work(row) < _WORTHWHILE * padded_work(other) for other in kept):
             kept.append(row)
     # Of the tiles that leave more than half the SMs idle, only the smallest is worth a try without a split.
-    sparse = [row for row in kept if 2 * blocks(row) <= sms]
+    # Blocks that unpack weights need company, since one block's warps cannot keep an SM busy.
+    sparse = [row for row in kept if 2 * blocks(row) <= sms * (row.resident if row.scales else 1)]
     pieces = (
         replace(row, piece=piece_length(group, row, blocks(row), terms))
         for row in sparse[-2:]

@@ -1,6 +1,6 @@
 """Sums whose terms pair rows with columns, and the steps that all schedulers of them share."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from xform.autoschedule import table
@@ -14,6 +14,7 @@ from xform.ir.dtypes import HALVES
 from xform.ir.expand import form_of
 from xform.ir.expr import Expr, Read
 from xform.ir.form import Form, Part
+from xform.ir.kernel import Tensor
 from xform.ir.nest import MatrixUse, assigns
 from xform.ir.operands import exact_use
 from xform.ir.precision import comes_from_bytes
@@ -35,7 +36,7 @@ class Product:
     use: MatrixUse | None  # of the tensor cores: the script's, or one that rounds nothing
     plain: bool = True  # a sum of products that `tensorize` takes
     scale: Expr | None = None  # of each block of terms
-    unpacked: Expr | None = None  # the one factor that is widened from bytes
+    unpacked: Expr | None = None  # the one factor that is widened from bytes, or from fields of words
 
     @property
     def dtype(self) -> str | None:
@@ -78,8 +79,8 @@ def _product(group: Group, statement: Statement, part: Part) -> Product | None:
     found = contraction(form, part, use is not None and use.scaled)
     if (use or part.value.dtype == "f32") and not isinstance(found, str):
         factors = found.first, found.second
-        from_bytes = [factor for factor in factors if comes_from_bytes(factor, tensors)]
-        unpacked = from_bytes[0] if len(from_bytes) == 1 and use and use.dtype in HALVES else None
+        packed = [factor for factor in factors if comes_from_bytes(factor, tensors) or _has_fields(factor, tensors)]
+        unpacked = packed[0] if len(packed) == 1 and use and use.dtype in HALVES else None
         return Product(statement, part, *factors, found.rows, found.columns, summed, use, True, found.scale, unpacked)
     # Distances, max-plus products and those in f64 or integers reuse their operands in the same way.
     moving = [read for read in _outer_reads(part.value) if read.tensor in tensors and read.variables() & set(summed)]
@@ -89,6 +90,12 @@ def _product(group: Group, statement: Statement, part: Part) -> Product | None:
             if rows and columns:
                 return Product(statement, part, first, second, rows, columns, summed, None, plain=False)
     return None
+
+
+def _has_fields(factor: Expr, tensors: Mapping[str, Tensor]) -> bool:
+    """Whether several of its elements come from each word of an i32 tensor."""
+    words = (read for read in _outer_reads(factor) if read.tensor in tensors and tensors[read.tensor].dtype == "i32")
+    return any(atom.kind == "div" for read in words for at in read.subscripts for atom in at.atoms())
 
 
 def _only_in(form: Form, one: Read, other: Read, summed: tuple[str, ...]) -> tuple[str, ...]:
@@ -169,11 +176,21 @@ def tile_sides(writer: Writer, group: Group, product: Product) -> tuple[int, int
     return 0, 0
 
 
+def allows_warps(group: Group, warps: tuple[int, int] | None) -> bool:
+    """Whether the script's own `tensorize` steps name these warps, or leave the choice open."""
+    uses = [use for statement in group.statements for _, use in statement.matrix]
+    is_open = not any(use.warps or use.instruction for use in uses)
+    is_open &= all(not s.launch.threads and (not s.matrix or s.name in dict(s.matrix)) for s in group.statements)
+    return is_open or all(use.warps == warps for use in uses)
+
+
 def tensorize(writer: Writer, group: Group, warps: tuple[int, int] | None, rounded: Product | None = None) -> None:
     """Every product whose factors are exact in a narrow type, and `rounded`, whose first factor is not."""
     found = products_of(writer.now(group))
     written = [product.part.matrix for product in found if product.part.matrix]
-    options = {"warps": warps} if warps and not written else {}
+    options = {"warps": warps} if warps and not any(use.warps for use in written) else {}
+    if options and written:
+        writer.do("tensorize", *dict.fromkeys(p.statement.name for p in found if p.part.matrix), **options)
     by_type: dict[str | None, list[str]] = {}
     for product in found:
         name, label = product.statement.name, product.part.label

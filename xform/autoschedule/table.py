@@ -70,7 +70,10 @@ MATRIX: dict[str, Choices] = {
         chains=(Tiling(128, 64, 64, (4, 1)), Tiling(128, 128, 32, (4, 1)), Tiling(64, 256, 32, (4, 1))),
         short_chains=_SHORT_CHAINS,
         busy_chains=(Tiling(128, 128, 64, (8, 1)),),
-        unpacking=tuple(Tiling(rows, 128, 256, (1, 4), resident=4) for rows in (8, 16, 32)),
+        unpacking=(
+            *(Tiling(rows, 256, 128, (1, 4), 3, resident=2) for rows in (8, 16)),
+            *(Tiling(rows, 128, 256, (1, 4), resident=4) for rows in (8, 16, 32)),
+        ),
         flat_products=tuple(
             Tiling(rows, columns, step, (1, 4), 4, resident=2)
             for rows in (8, 16, 32)

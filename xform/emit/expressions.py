@@ -69,8 +69,8 @@ class Expressions:
                 return ("-" if name == "neg" else "!") + self._operand(a)
             case Call("+", (a, b)):
                 return f"{self.text(a)} + {self.text(b)}"
-            case Call("^", (a, b)):
-                return f"({self.text(a)} ^ {self.text(b)})"
+            case Call("^" | ">>" as sign, (a, b)):
+                return f"({self.text(a)} {sign} {self.text(b)})"
             case Call("pair", (low, high)):
                 return f"(xf_u32){self.text(low)} | (xf_u32){self.text(high)} << 16"
         return self._primary(value)

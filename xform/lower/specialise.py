@@ -75,8 +75,13 @@ def _integer_sums(nest: Nest) -> set[str]:
 
 
 def _row_divisor(nest: Nest, name: str) -> int:
-    """Rows of D // 2 elements are aligned only where D is aligned twice as well."""
-    atoms = (atom for buffer in nest.buffers for extent in buffer.shape[-1:] for atom in extent.atoms())
+    """Rows of D // 2 elements are aligned only where D is aligned twice as well.
+
+    An outer dimension of D // 128 counts too, since steps that hold whole groups need no masks.
+    """
+    atoms = [atom for buffer in nest.buffers for extent in buffer.shape[-1:] for atom in extent.atoms()]
+    outer = (atom for buffer in nest.buffers for extent in buffer.shape[:-1] for atom in extent.atoms())
+    atoms += [atom for atom in outer if atom.kind == "div" and atom.args[0].name == name]
     return math.lcm(*(atom.args[1].value or 1 for atom in atoms if atom.kind == "div" and name in atom.names))
 
 

@@ -28,28 +28,22 @@ XF_DEVICE xf_u32 xf_f8e5m2_to_f16x2(xf_u32 bytes) { return xf_pick(bytes, 0, 4, 
 // A NaN stays one even if all its payload is in the dropped bits.
 XF_DEVICE float xf_truncated_to_tf32(float x) { return x != x ? xf_bits_f32(0x7fc00000) : xf_bits_f32(xf_bits_of(x) & 0xffffe000); }
 
-// Two fields of a word, from bits `low` and `high`, as f16, with `offset` added. Neither crosses a byte's edge.
+// Two fields of a word, from bits `low` and `high`, as the fractions of two f16. Neither crosses a byte's edge.
 // Under the exponent of 1024, a byte reads as 1024 more than itself; each bit of shift takes one from that exponent.
-XF_DEVICE xf_u32 xf_byte_fields_f16x2(xf_u32 word, int low, int high, int bits, int offset) {
-  const int a = low & 7, b = high & 7;
-  const xf_u32 mask = (1 << bits) - 1, raised = xf_pick(word, 0x6464 - 4 * a - 0x400 * b, low >> 3, 4, high >> 3, 5);
-  return xf_fma_f16x2(raised & (0xff00ff00 | mask << a | mask << 16 << b), 0x3c003c00, xf_pack_f16(offset - (1024 >> a), offset - (1024 >> b)));
+XF_DEVICE xf_u32 xf_byte_fields(xf_u32 word, int low, int high, int bits) {
+  const int a = low & 7, b = high & 7, first = low >> 3, second = high >> 3;
+  const xf_u32 mask = (1 << bits) - 1;
+  if (bits == 8) return xf_pick(word, 0x6464, first, 4, second, 5);
+  const xf_u32 both = high - low == 16 ? word >> 8 * first : xf_pick(word, word, first, first, second, second);
+  return xf_and_or(both, mask << a | mask << 16 << b, 0x64006400 - 0x400 * (a | b << 16));
 }
+
+// What must be added to xf_byte_fields to leave each field plus `offset`.
+XF_DEVICE xf_u32 xf_byte_fields_addend(int low, int high, int offset) { return xf_pack_f16(offset - (1024 >> (low & 7)), offset - (1024 >> (high & 7))); }
 
 // 16 bits of each word, or as many as it has, from bits `low` and `high`. Lanes differ in the byte more often than in the shift.
 XF_DEVICE xf_u32 xf_from_bits(xf_u32 x, int low, xf_u32 y, int high) {
   return xf_pick(x >> (low & 7), y >> (high & 7), low >> 3, (low >> 3) + 1, (high >> 3) + 4, ((high >> 3) + 5) & 7);
-}
-
-// As xf_byte_fields_f16x2, for fields anywhere in two words. As f16 they may have 10 bits, and as bf16 7.
-XF_DEVICE xf_u32 xf_fields_f16x2(xf_u32 x, int low, xf_u32 y, int high, int bits, int offset) {
-  const xf_u32 raised = xf_and_or(xf_from_bits(x, low, y, high), ((1 << bits) - 1) * 0x10001, 0x64006400);
-  return xf_fma_f16x2(raised, 0x3c003c00, xf_pack_f16(offset - 1024, offset - 1024));
-}
-
-XF_DEVICE xf_u32 xf_fields_bf16x2(xf_u32 x, int low, xf_u32 y, int high, int bits, int offset) {
-  const xf_u32 raised = xf_and_or(xf_from_bits(x, low, y, high), ((1 << bits) - 1) * 0x10001, 0x43004300);
-  return xf_fma_bf16x2(raised, 0x3f803f80, xf_pack_bf16(offset - 128, offset - 128));
 }
 
 XF_DEVICE xf_u32 xf_f16x2_to_bf16x2(xf_u32 word) { return xf_pack_bf16(xf_from_f16(word), xf_from_f16(word >> 16)); }

@@ -11,14 +11,14 @@ from xform.ir.index import Index
 from xform.ir.nest import Assign
 from xform.lower.analysis.access import copied
 from xform.lower.codegen.conditions import against_limits, is_bounded, settled
-from xform.lower.codegen.packed import packed_pair
+from xform.lower.codegen.packed import packed_pair, two_halves
 from xform.lower.codegen.quotients import SharedElements, load_quotients
 from xform.lower.codegen.small_tanh import soft_cap, write_tanh
 from xform.lower.codegen.transfers import RegisterArray, load, located, resident, store, temporary, widen, with_data
 from xform.lower.codegen.transpose import in_store_order
 from xform.lower.codegen.windows import load_through_windows
 from xform.lower.codegen.writer import Writer
-from xform.lower.ir.ops import Map, RegroupedOperand
+from xform.lower.ir.ops import InterleavedOperand, Map, RegroupedOperand
 from xform.lower.ir.thread import Call, Clear, Declare, Register, Set, Symbol
 from xform.lower.passes.infer_layouts import fragment_of
 from xform.targets.layout import Fragment, Layout, first_holder
@@ -54,7 +54,8 @@ def _write_elements(out: Writer, work: Map) -> None:
     needed = _needed(assign.value)
     sources: Sources = {**load_quotients(out, needed, layout, holder)}
     sources |= load_through_windows(out, {read: needed[read] for read in needed if read not in sources}, layout, holder)
-    if not sources and _write_copy(out, assign, layout, guards, padding, holder):
+    interleaved = isinstance(work, InterleavedOperand)
+    if not sources and not interleaved and _write_copy(out, assign, layout, guards, padding, holder):
         return
     if (
         in_registers
@@ -86,7 +87,7 @@ def _write_elements(out: Writer, work: Map) -> None:
     masks = [guard for guard in guards if guard.names & reduced or not guard.names & kept] if in_registers else []
     assign = _with_tanh_apart(out, _with_narrow_labels(out, assign, sources), layout, sources)
     with out.provided(_unless_all_ones(out, assign, sources)):
-        _compute(out, assign, layout, sources, result, masks)
+        _compute(out, assign, layout, sources, result, masks, interleaved)
     if not in_registers:
         store(out, result, target, [*guards, *holder])
 
@@ -187,12 +188,17 @@ def _compute(
     sources: Sources,
     result: RegisterArray,
     masks: list[Index],
+    interleaved: bool,
 ) -> None:
     order = result.fragment.order
     paired = result.axes[order[0][0]] if result.dtype in HALVES + FP8 and order and order[0][1] % 2 == 0 else None
     box, step = _box(layout, paired), 2 if paired else 1
 
     def value_at(slot: Index) -> Expr:
+        if paired and interleaved:
+            numbers, run = box.numbers(slot), layout[paired].run
+            number = numbers[paired]
+            slot = box.slot(numbers | {paired: number // run * run + number % 2 * (run // 2) + number % run // 2})
         value = _element(out, assign.value, box, slot, sources)
         if not assign.combine:
             return value
@@ -271,7 +277,7 @@ def _pair(values: Sequence[Expr], dtype: str) -> Expr:
     items = tuple(_narrowed(value, dtype) for value in values)
     if dtype in FP8:
         return Call("xf_pick", (*items, *map(ix.const, (0, 4, 0, 0))), dtype="u32")
-    return Call("pair", items, dtype="u32")
+    return two_halves(*items)
 
 
 def _needed(value: Expr) -> dict[Read, list[Index]]:

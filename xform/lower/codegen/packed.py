@@ -59,8 +59,8 @@ def _exact(low: Expr, high: Expr, half: str) -> Expr | None:
             return Call(f"xf_pack_{half}", (low, high), dtype="u32")
         case Call(name, (Register(array, slot),)), Call() if name == f"xf_from_{half}" and low == high:
             return Call("xf_twice", (Symbol(array), slot), dtype="u32")
-        case Call(name, (a,)), Call(_, (b,)) if name == f"xf_from_{half}":
-            return Call("pair", (a, b), dtype="u32")
+        case Call(name, (Expr() as a,)), Call(_, (Expr() as b,)) if name == f"xf_from_{half}":
+            return two_halves(a, b)
         case Call(name, (Expr() as a,)), Call(_, (Expr() as b,)) if a.dtype in FP8 and name == f"xf_from_{a.dtype}":
             return _from_f16(Call(f"xf_{a.dtype}_to_f16x2", (_two_bytes(a, b),), dtype="u32"), half)
     return None
@@ -82,6 +82,15 @@ def _from_f16(word: Expr, half: str) -> Expr:
     return word if half == "f16" else Call("xf_f16x2_to_bf16x2", (word,), dtype="u32")
 
 
+def two_halves(low: Expr, high: Expr) -> Expr:
+    """The word of two 16-bit elements. From two different words, shifts and masks would take three instructions."""
+    if isinstance(low, Register) and isinstance(high, Register) and abs((high.slot - low.slot).value or 0) > 1:
+        words = (Call("xf_word", (Symbol(each.array), each.slot // 2 * 2), (2,), "u32") for each in (low, high))
+        first, second = low.slot % 2 * 2, high.slot % 2 * 2 + 4
+        return Call("xf_pick", (*words, first, first + 1, second, second + 1), dtype="u32")
+    return Call("pair", (low, high), dtype="u32")
+
+
 def _two_bytes(low: Expr, high: Expr) -> Expr:
     if isinstance(low, Register) and high == replace(low, slot=low.slot + 1) and ix.divisible(low.slot, 2):
         return Call("xf_word", (Symbol(low.array), low.slot), (2,), "u32")
@@ -89,17 +98,32 @@ def _two_bytes(low: Expr, high: Expr) -> Expr:
 
 
 def _integers(low: Expr, high: Expr, half: str) -> Expr | None:
-    a, b = _field(low), _field(high)
-    if a and b:
-        alike = (a.bits, a.flip, a.offset) == (b.bits, b.flip, b.offset)
-        return _fields(a, b, half) if alike and _largest(a) <= 2 ** DTYPES[half].precision else None
+    if fields := _alike(low, high):
+        return _fields(*fields, half) if _largest(fields[0]) <= 2 ** DTYPES[half].precision else None
     match low, high:
-        case Op("add" | "sub" as name, (p, q)), Op(other, (r, s)) if name == other:  # a zero point
-            x, y = _field(p), _field(q)
-            reach = max if name == "sub" and x and y and x.offset == y.offset == 0 else sum
-            if x and y and reach((_largest(x), _largest(y))) <= 2 ** DTYPES[half].precision:
-                return _arithmetic(name, _integers(p, r, half), _integers(q, s, half), half)
+        case Op("add" | "sub" as name, (p, q)), Op(other, (r, s)) if name == other:
+            return _with_zero_point(name, (p, r), (q, s), half)
     return None
+
+
+def _with_zero_point(name: str, codes: tuple[Expr, Expr], zeros: tuple[Expr, Expr], half: str) -> Expr | None:
+    fields, points, exact = _alike(*codes), _alike(*zeros), 2 ** DTYPES[half].precision
+    if not fields or not points:
+        return None
+    code, zero = fields[0], points[0]
+    reach = max if name == "sub" and code.offset == zero.offset == 0 else sum
+    if reach((_largest(code), _largest(zero))) > exact:
+        return None
+    zero_word = _fields(*points, half)
+    if abs(code.offset) + _largest(zero) <= exact // 2 and (biased := _biased(*fields, half)):
+        # Many pairs share a zero point, so it joins the addend that removes their bias.
+        return _arithmetic("add", _arithmetic(name, biased[1], zero_word, half), biased[0], half)
+    return _arithmetic(name, _fields(*fields, half), zero_word, half)
+
+
+def _alike(low: Expr, high: Expr) -> tuple[_Field, _Field] | None:
+    a, b = _field(low), _field(high)
+    return (a, b) if a and b and (a.bits, a.flip, a.offset) == (b.bits, b.flip, b.offset) else None
 
 
 def _largest(field: _Field) -> int:
@@ -107,21 +131,42 @@ def _largest(field: _Field) -> int:
 
 
 def _fields(a: _Field, b: _Field, half: str) -> Expr | None:
-    if a.bits > 8 or abs(a.offset) > 1024:
+    if biased := _biased(a, b, half):
+        return _arithmetic("add", biased[1], biased[0], half)
+    if half == "f16":
         return None
-    if half == "bf16" and (a.bits > 7 or abs(a.offset) > 128):
-        word = _fields(a, b, "f16")
-        return word and _from_f16(word, half)
+    if (a.bits, a.offset) == (8, -128) and all(ix.divisible(field.start, 8) for field in (a, b)):
+        # bf16 has no room for a byte. A signed one is its low 7 bits over 128, less 128 or 256 as its sign bit says.
+        x, y = (_flipped(replace(field, flip=field.flip ^ 0x80)) for field in (a, b))
+        both = Call("xf_from_bits", (x, a.start, y, b.start), dtype="u32")
+        low, sign = (Call("xf_and_or", (both, _twice(mask), _twice(0x4300)), dtype="u32") for mask in (0x7F, 0x80))
+        return _arithmetic("sub", low, sign, half)
+    word = _fields(a, b, "f16")
+    return word and _from_f16(word, half)
+
+
+def _flipped(field: _Field) -> Expr:
+    """One instruction flips every field of a word."""
+    flips = ix.const(sum(field.flip << at for at in range(0, 32, field.bits)))
+    return Call("^", (field.word, flips), dtype="u32") if field.flip else field.word
+
+
+def _biased(a: _Field, b: _Field, half: str) -> tuple[Expr, Expr] | None:
+    """The fields as the fractions of two floats whose last place is worth 1, and what must be added to those."""
+    places = DTYPES[half].precision - 1
     aligned = 8 % a.bits == 0 and all(ix.divisible(field.start, a.bits) for field in (a, b))
-    if a.flip and not aligned:
+    if a.bits > min(places, 8) or abs(a.offset) > 2**places or (a.flip and not aligned):
         return None
-    # One instruction flips every field of a word.
-    flips = ix.const(sum(a.flip << at for at in range(0, 32, a.bits)))
-    x, y = (Call("^", (field.word, flips), dtype="u32") if a.flip else field.word for field in (a, b))
-    rest = ix.const(a.bits), ix.const(a.offset)
+    x, y = _flipped(a), _flipped(b)
     if half == "f16" and aligned and x == y:
-        return Call("xf_byte_fields_f16x2", (x, a.start, b.start, *rest), dtype="u32")
-    return Call(f"xf_fields_{half}x2", (x, a.start, y, b.start, *rest), dtype="u32")
+        addend = Call("xf_byte_fields_addend", (a.start, b.start, ix.const(a.offset)), dtype="u32")
+        return Call("xf_byte_fields", (x, a.start, b.start, ix.const(a.bits)), dtype="u32"), addend
+    exponents, less = _twice(_ONE[half] + (places << places)), Const(float(a.offset - 2**places), "f32")
+    both = Call("xf_from_bits", (x, a.start, y, b.start), dtype="u32")
+    if x == y and b.start - a.start == 16:
+        both = Call(">>", (x, a.start), dtype="u32")
+    fractions = Call("xf_and_or", (both, _twice(2**a.bits - 1), exponents), dtype="u32")
+    return fractions, Call(f"xf_pack_{half}", (less, less), dtype="u32")
 
 
 def _field(value: Expr) -> _Field | None:

@@ -92,6 +92,14 @@ class RegroupedOperand(Map):
 
 
 @dataclass(frozen=True, eq=False)
+class InterleavedOperand(Map):
+    """Computes an operand whose registers pair the first half of each run along k with the second half.
+
+    Only the one MMA reads the tile, and its other operand is in the same order. So the layout does not show it.
+    """
+
+
+@dataclass(frozen=True, eq=False)
 class Mma(Work):
     """A contraction on the tensor cores, of two reads of buffers of its operand types, into registers."""
 

@@ -17,8 +17,9 @@ from xform.lower.analysis.access import VECTOR_BYTES, bounds, copied, implies
 from xform.lower.analysis.patches import in_patches
 from xform.lower.analysis.register_pressure import SPARE_REGISTERS
 from xform.lower.ir.launch import WARPGROUP, LaunchIR
-from xform.lower.ir.ops import Body, Map, Mma, Operation, RegroupedOperand
+from xform.lower.ir.ops import Body, InterleavedOperand, Map, Mma, Operation, RegroupedOperand
 from xform.lower.ir.rewriter import Rewriter
+from xform.lower.passes.term_order import TermOrder, term_order
 from xform.targets.instructions import MatrixInstruction
 from xform.targets.layout import AxisLayout, Layout, Mode
 
@@ -36,16 +37,20 @@ class MmaBuilder:
         warps: tuple[int, int],
         copies: dict[str, Assign],
         before: MatrixInstruction | None,
+        chained: bool,
         fed: bool,
     ) -> None:
-        """`fed`: its first operand is computed from the accumulator of `before`."""
+        """`chained`: some product of the launch feeds another. `fed`: `before` feeds this one's first operand."""
         assert assign.matrix
         self.ir, self.mnk, self.warps, self.copies, self.fed = ir, mnk, warps, copies, fed
         self.types = dict(zip("mn", assign.matrix.types, strict=True))
         self.item_bytes = DTYPES[assign.matrix.dtype].bytes
         self.extents = {axis.name: int(axis.extent) for axis in assign.axes}
         m, n, k = (self.extents[mnk[role]] for role in "mnk")
-        self.instruction = instruction = _narrowed(ir, _instruction(ir, assign, m, n, warps, before), warps)
+        self.order = TermOrder(_narrowed(ir, _instruction(ir, assign, m, n, warps, before), warps))
+        if not chained:
+            self.order = term_order(ir, assign, self.order.instruction, mnk["k"], m // warps[0], n // warps[1])
+        self.instruction = instruction = self.order.instruction
         self.padded = {
             mnk["m"]: round_up(m, instruction.m * warps[0] // instruction.warps),
             mnk["n"]: round_up(n, instruction.n * warps[1]),
@@ -76,8 +81,8 @@ class MmaBuilder:
         return (*self.feeders, mma)
 
     def _pack(self) -> int:
-        """How many instructions' worth of adjacent depth a lane holds: an accumulator's run, or a 16-byte read."""
-        instruction, wanted = self.instruction, 1
+        """How many instructions' worth of adjacent depth a lane holds: an accumulator's run, or one read's."""
+        instruction, wanted = self.instruction, self.order.run
         if instruction.swapped:
             wanted = 8 if self.fed else VECTOR_BYTES // self.item_bytes
         elif self.fed and not instruction.asynchronous:
@@ -90,7 +95,9 @@ class MmaBuilder:
 
     def _operand(self, value: Expr, role: str, layout: Layout) -> Read:
         ir, free, k, dtype = self.ir, self.mnk[role], self.mnk["k"], self.types[role]
-        regrouped = role == "m" and self._regroups
+        kind = RegroupedOperand if role == "m" and self._regroups else Map
+        if self.order.interleaved and layout[k].run == self.order.run:
+            kind = InterleavedOperand
         other = self.mnk["n" if role == "m" else "m"]
         value = _without_idle_cast(ir, value)
         # Guards on rows or columns alone spoil only results that nobody uses.
@@ -99,7 +106,7 @@ class MmaBuilder:
         masks = [g for g in (*spoiling, self.extents[k] - 1 - self.wide[k]) if other not in g.names]
         if self._may_hold_anything(role):
             masks = [mask for mask in masks if free in mask.names]
-        stored = is_stored(ir, value, dtype) and not regrouped
+        stored = is_stored(ir, value, dtype) and kind is not RegroupedOperand
         turned = stored and self._memory_order(value, free, k) != [free, k] and self._takes_only_k_major(role)
         if turned:
             ir.note(
@@ -109,7 +116,8 @@ class MmaBuilder:
         if isinstance(value, Read) and stored:
             self._grow(value)
             masks = [mask for mask in masks if not implies(self._zero_outside(value), mask)]
-            if not masks and not turned and (not self.instruction.asynchronous or self._describable(value, role)):
+            as_it_lies = kind is Map and not masks and not turned
+            if as_it_lies and (not self.instruction.asynchronous or self._describable(value, role)):
                 return value
         masks = [mask for mask in masks if not ix.nonnegative(mask)]
         if masks:
@@ -132,7 +140,7 @@ class MmaBuilder:
         held = ir.declare(name, dtype, axes, "registers").substitute(self.wide)
         assert isinstance(held, Read)
         fill = Assign(name, axes, held, value, statement=self.assign.statement)
-        self.feeders.append((RegroupedOperand if regrouped else Map)(fill, {n: layout[n] for n in names}))
+        self.feeders.append(kind(fill, {n: layout[n] for n in names}))
         return held
 
     def _may_hold_anything(self, role: str) -> bool:

@@ -13,6 +13,7 @@ from xform.lower.ir.ops import Body, Map, Operation, Work, expand, works
 from xform.lower.ir.rewriter import Rewriter
 from xform.lower.passes.mma_builder import MmaBuilder, is_stored
 from xform.lower.passes.register_tiling import chunked
+from xform.lower.passes.term_order import FEW_COLUMNS, is_reorderable, terms_in_a_word
 from xform.targets.instructions import MatrixInstruction
 
 _DEEPEST, _DEFAULT_DEPTH, _DEFAULT_SIDE = 256, 64, 128
@@ -65,7 +66,8 @@ def select_mma(given: LaunchIR) -> LaunchIR:
 
         def build(inner: Operation) -> Body:
             if isinstance(inner, Map) and inner.assign.matrix:
-                builder = MmaBuilder(ir, inner.assign, mnk, grid, copies, used[0] if used and chained else None, fed)
+                before = used[0] if used and chained else None
+                builder = MmaBuilder(ir, inner.assign, mnk, grid, copies, before, chained, fed)
                 used.append(builder.instruction)
                 return builder.build()
             return (inner,)
@@ -95,8 +97,8 @@ def _swapped(assign: Assign) -> Assign:
 def _suits_the_wide_side(ir: LaunchIR, assign: Assign, warps: tuple[int, int] | None) -> bool:
     """Whether the second factor should be the instruction's A, which has more rows than B has columns.
 
-    It should where the first factor has too few rows to fill A. It also should where it is computed, as unpacked
-    weights are, and only A can come from registers.
+    It should where the first factor has too few rows to fill A, or few enough for packed weights to be taken by whole
+    words. It also should where it is computed, as unpacked weights are, and only A can come from registers.
     """
     use, mnk = assign.matrix, _mnk(assign)
     assert use
@@ -107,7 +109,9 @@ def _suits_the_wide_side(ir: LaunchIR, assign: Assign, warps: tuple[int, int] | 
     if warps and all(warps[0] % row.warps for row in rows):
         return True
     m, n = (_extent(assign, mnk[role], _DEFAULT_SIDE) for role in "mn")
-    if m <= best.m // 2 < n and (warps is None or warps[0] == 1):
+    packed = [bool(terms_in_a_word(ir, factor, mnk["k"])) for factor in assign.value.children()]
+    few = FEW_COLUMNS if packed == [False, True] and is_reorderable(best) else best.m // 2
+    if m <= few < n and (warps is None or warps[0] == 1):
         return True
     stored = [is_stored(ir, factor, dtype) for factor, dtype in zip(assign.value.children(), use.types, strict=True)]
     return best.asynchronous and stored == [True, False] and n >= best.m * (warps[1] // best.warps if warps else 1)
@@ -229,6 +233,8 @@ def _shallower(ir: LaunchIR, assign: Assign, sides: tuple[int, int], k: int) -> 
     )
     if ir.target.instructions_for(*assign.matrix.types)[0].asynchronous:
         return k
-    while converted * k > _MOST_CONVERTED * ir.target.lanes and k % 32 == 0:
+    # Few accumulators, and a short second operand that needs no converting, leave room for twice as many.
+    roomy = ir.target.matrix_loads and sides[1] <= FEW_COLUMNS // 2 and converted == sides[0]
+    while converted * k > _MOST_CONVERTED * (1 + roomy) * ir.target.lanes and k % 32 == 0:
         k //= 2
     return k

@@ -35,9 +35,12 @@ def apply(request: Request) -> Program:
                 f"only nested sums of {name} go to the tensor cores, and not its own: {product_of(form, main, tensors)}"
             )
         wanted = [part for part in products if part.label not in uses or part.label == name]
-        if not wanted or (name == statement.name and name in uses):
+        if wanted and not (name == statement.name and name in uses):
+            uses |= {part.label: _use(request, form, part, name) for part in wanted}
+        elif request.options.keys() == {"warps"} and not any(use.warps for use in uses.values()):
+            uses = {label: replace(use, warps=request.options["warps"]) for label, use in uses.items()}
+        else:
             request.refuse(f"{name} is already tensorized", name)
-        uses |= {part.label: _use(request, form, part, name) for part in wanted}
         program = program.with_statements(replace(statement, matrix=tuple(uses.items())))
     return program
 
@@ -115,7 +118,7 @@ STEP = Step(
             PAIR,
             "a warps split the first factor's free axes, and b the second's. "
             "Softmax weights are always the first factor. With (1, b) and few rows, the second factor takes "
-            "the instruction's wide side.",
+            "the instruction's wide side. A second `tensorize` may give this option alone, if the first left it out.",
         ),
         Setting(
             "operands",

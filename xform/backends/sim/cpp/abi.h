@@ -113,8 +113,8 @@ xf_i64 xf_from_i8(xf_byte), xf_from_u8(xf_byte), xf_shift_left(xf_i64, xf_i64), 
 xf_i64 xf_bit_and(xf_i64, xf_i64), xf_bit_or(xf_i64, xf_i64), xf_bit_xor(xf_i64, xf_i64);
 xf_u32 xf_pack_f8e4m3(float, float), xf_pack_f8e5m2(float, float), xf_f8e4m3_to_f16x2(xf_u32), xf_f8e5m2_to_f16x2(xf_u32);
 xf_u32 xf_pick(xf_u32, xf_u32, int, int, int, int), xf_fma_f16x2(xf_u32, xf_u32, xf_u32), xf_fma_bf16x2(xf_u32, xf_u32, xf_u32);
-xf_u32 xf_byte_fields_f16x2(xf_u32, int, int, int, int), xf_f16x2_to_bf16x2(xf_u32), xf_keep_halves(xf_u32, bool, bool);
-xf_u32 xf_fields_f16x2(xf_u32, int, xf_u32, int, int, int), xf_fields_bf16x2(xf_u32, int, xf_u32, int, int, int);
+xf_u32 xf_byte_fields(xf_u32, int, int, int), xf_f16x2_to_bf16x2(xf_u32), xf_keep_halves(xf_u32, bool, bool);
+xf_u32 xf_byte_fields_addend(int, int, int), xf_from_bits(xf_u32, int, xf_u32, int), xf_and_or(xf_u32, xf_u32, xf_u32);
 xf_u32 xf_column_of_bytes(xf_u32, xf_u32, xf_u32, xf_u32, int);
 xf_byte xf_byte_at(xf_u32, int);
 

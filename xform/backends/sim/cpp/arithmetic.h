@@ -64,7 +64,7 @@ xf_u32 xf_pick(xf_u32 x, xf_u32 y, int a, int b, int c, int d) {
   auto byte = [both = (xf_u64)y << 32 | x](int number) { return (xf_u32)(both >> 8 * number) & 0xff; };
   return byte(a) | byte(b) << 8 | byte(c) << 16 | byte(d) << 24;
 }
-static xf_u32 xf_and_or(xf_u32 x, xf_u32 kept, xf_u32 set) { return (x & kept) | set; }
+xf_u32 xf_and_or(xf_u32 x, xf_u32 kept, xf_u32 set) { return (x & kept) | set; }
 
 #define XF_FMA_PAIR(type)                                                                                                \
   xf_u32 xf_fma_##type##x2(xf_u32 a, xf_u32 b, xf_u32 c) {                                                               \
