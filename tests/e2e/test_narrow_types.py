@@ -128,6 +128,18 @@ def test_a_lane_takes_whole_words_of_weights(stored, weight, half):
     assert counts["mma.sync"] and counts["wavefronts"] and not counts["bank_conflicts"]
 
 
+@pytest.mark.parametrize("terms", ["X[b, m, k] * {}", "{} * X[b, m, k]"])
+def test_the_packed_weights_of_a_chosen_expert_are_copied_as_they_lie(terms):
+    weight = "((P[Expert[b], n, k // 2] >> 4 * (k % 2) & 15) - 8) * Scale[Expert[b], n, k // 128]"
+    text = kernel(
+        "(X: f16[B, M, K], Expert: i32[B], P: u8[2, N, K // 2], Scale: f16[2, N, K // 128]) -> (Y: f16[B, M, N])",
+        f"Y[b, m, n] = sum(k, {terms.format(weight)})",
+    )
+    scheduled = Scheduled(text, "B=2 M=5 N=72 K=640", "sm_90")
+    scheduled.check("sim")
+    assert scheduled.step("specialize-warps") and not any("P:shared" in note for note in scheduled.plan.notes)
+
+
 def test_auto_rounds_no_operand_to_a_narrower_type():
     scheduled = Scheduled(kernel("(A: f32[M, K], B: f8e4m3[N, K]) -> (C: f32[M, N])", SUM), "M=64 N=64 K=64", "sm_90")
     assert not scheduled.step("tensorize")

@@ -64,10 +64,16 @@ def _product(rng):
     types = {"fp8": _FP8, "int8": _INT8, "tf32": ["f32"], "weights": _HALVES}[family]
     parameters, factors, lines, group = [], [], [], rng.choice([32, 64, 128])
 
+    pick = rng.choice(["", "", "", "Pick[0]", "Pick[n]"])  # an expert for the whole product, or one for each column
+    parameters += ["Pick: i32[N]"] * bool(pick)
+
     def read(name, dtype, side, extent="K", at="k"):
         order = -1 if rng.random() < 0.2 else 1
-        parameters.append(f"{name}: {dtype}[{', '.join([side.upper(), extent][::order])}]")
-        return f"{name}[{', '.join([side, at][::order])}]"
+        shape, point = [side.upper(), extent][::order], [side, at][::order]
+        if side == "n" and pick:
+            shape, point = ["3", *shape], [pick, *point]
+        parameters.append(f"{name}: {dtype}[{', '.join(shape)}]")
+        return f"{name}[{', '.join(point)}]"
 
     def scale(name, side):
         return read(name, rng.choice(["f32", half]), side, f"K // {group}", f"k // {group}")

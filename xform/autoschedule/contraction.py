@@ -172,8 +172,9 @@ def _side_by_side(
         writer.make_online(s for s in now.statements if now.reduced(s) and not s.places and s.name != host)
     writer.fuse(now.others(main.statement), None, host)
     scales = [read for product in mains for read in product.scales if tiling.scales]
-    if tiling.piece and step <= SCALED_STEP:  # one step's scales would be too few bytes of a row for cp.async
-        writer.stage(inputs_behind(now, scales), None, host)
+    if step <= SCALED_STEP:  # one step's scales are too few bytes of a row for cp.async, but a piece's are enough
+        writer.stage(inputs_behind(now, scales if tiling.piece else []), None, host)
+        scales = []
     writer.stage(inputs_behind(now, [*(read for product in mains for read in product.operands), *scales]), loop, host)
     _finish(writer, group, host, [loop], tiling)
 

@@ -4,12 +4,14 @@ from dataclasses import replace
 
 from xform.autoschedule import table
 from xform.autoschedule.group import Group
-from xform.autoschedule.products import Product
+from xform.autoschedule.products import Product, products_of
 from xform.autoschedule.table import Tiling
 from xform.ir.dtypes import FP8, INT8, TF32
+from xform.ir.index import Index
 
 _ACCUMULATORS = 96  # in a thread that has as many again for a partial sum
 _SCALED_ACCUMULATORS = 64  # and the scales too
+_UNPACKED_ROWS = 64  # of weights, that a warp has registers for
 SCALED_STEP = 128  # the usual block of terms; each shorter step would be scaled on its own
 
 
@@ -30,13 +32,25 @@ def for_operands(group: Group, product: Product, rows: list[Tiling], terms: int)
     return [_weights_as_rows(row) for row in rows] if product.unpacked is product.second else rows
 
 
-def for_few_rows(group: Group, product: Product, height: int) -> list[Tiling]:
-    """Where unpacking the weights is all the work."""
-    usable = product.unpacked is product.second and product.dtype is not None
-    rows = [row for row in table.MATRIX[group.target.name].unpacking if usable and height <= row.rows]
+def for_few_rows(group: Group, product: Product, height: int, width: int) -> list[Tiling]:
+    """Where unpacking the weights is all the work. They may be either factor."""
+    turned = product.unpacked is product.first
+    usable = product.unpacked is not None and product.dtype is not None
+    rows = [row for row in table.MATRIX[group.target.name].unpacking if usable and row.rows >= (height, width)[turned]]
     rows = [row for row in rows if row.rows == min(each.rows for each in rows)]
-    packed = any(at.name is None for read in product.operands for at in read.subscripts)
-    return [replace(row, step=row.step if packed else row.step // 2, scales=True) for row in rows]
+    count = sum(other.part.state for other in products_of(group))
+    rows = [row for row in rows if row.warps and count * row.columns <= _UNPACKED_ROWS * row.warps[1]] or rows[-1:]
+    packed = any(_is_quotient(at) for read in product.operands for at in read.subscripts)
+    rows = [replace(row, step=row.step if packed else row.step // 2, scales=True) for row in rows]
+    return [_turned(row) for row in rows] if turned else rows
+
+
+def _is_quotient(at: Index) -> bool:
+    return any(atom.kind == "div" for atom in at.atoms())
+
+
+def _turned(row: Tiling) -> Tiling:
+    return replace(row, rows=row.columns, columns=row.rows, warps=row.warps and row.warps[::-1])
 
 
 def accumulators(group: Group, tiling: Tiling) -> int:
@@ -54,4 +68,4 @@ def _weights_as_rows(row: Tiling) -> Tiling:
     """A warpgroup takes only its rows from registers, where the weights are unpacked."""
     if not row.warps or row.warps[1] != 1:
         return row
-    return replace(row, rows=row.columns, columns=row.rows, warps=row.warps[::-1], tile_ping_pong=False, unroll=None)
+    return replace(_turned(row), tile_ping_pong=False, unroll=None)

@@ -86,7 +86,7 @@ def usable_tilings(group: Group, product: Product, fallback_level: int) -> list[
     gathers = aligned and not group.producers(product.statement) and terms >= table.SHORTEST_DEEP_SUM  # by a producer
     rows = [row for row in rows if not row.deep or deep or (gathers and row.warp_specialised and row.step <= 64)]
     rows = [row for row in rows if streams or not row.tile_ping_pong]
-    if product.dtype and deep and (unpacking := for_few_rows(group, product, height)) and not fallback_level:
+    if product.dtype and gathers and (unpacking := for_few_rows(group, product, height, width)) and not fallback_level:
         return unpacking
     if product.dtype and deep and width * terms >= table.FEWEST_STREAMED_WEIGHTS:
         flat = [row for row in table.MATRIX[group.target.name].flat_products if height <= row.rows]

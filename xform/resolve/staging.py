@@ -1,5 +1,7 @@
 """Copies to fast memory."""
 
+import math
+
 from xform.ir import index as ix
 from xform.ir.contraction import operands_and_scale
 from xform.ir.dtypes import FLOATS, widened
@@ -131,12 +133,15 @@ def _gather(
         return name in own, max(at for at, index in enumerate(read.subscripts) if name in index.names)
 
     names = sorted((name for name in running if name in read.variables()), key=rank)
-    axes = tuple(Axis(name if name in own else f"{name}'", running[name]) for name in names)
-    renamed = {name: axis.var for name, axis in zip(names, axes, strict=True)}
+    padding = _padding(draft, work, read)
+    is_packed = work.assign.matrix and not padding and read not in work.views and _is_unpacked(work, read)
+    runs = {name: _run(read, name, running[name]) if is_packed and name in own else 1 for name in names}
+    axes = tuple(Axis(name if name in own else f"{name}'", running[name] // runs[name]) for name in names)
+    renamed = {name: axis.var * runs[name] for name, axis in zip(names, axes, strict=True)}
     loops = {inner.name: inner.var for inner in work.scope.outward()}
 
     def decidable(guard: Index) -> bool:
-        return guard.names & running.keys() <= renamed.keys()
+        return all(runs.get(name) == 1 for name in guard.names & running.keys())
 
     edges = [guard for guard in work.assign.guards if decidable(guard) and not guard.names.isdisjoint(renamed)]
     if work.assign.matrix and _is_at_loaded_offset(read, running):
@@ -154,14 +159,21 @@ def _gather(
                 moved, view = read.substitute(renamed), work.views[read]
                 assert isinstance(moved, Read)
                 copy.views[moved] = view and tuple(index.substitute(renamed) for index in view)
-        point = tuple(ix.counter(name, running[name]) if name in own else loops[name] for name in names)
+        point = tuple(ix.counter(name, running[name]) // runs[name] if name in own else loops[name] for name in names)
         return Read(known[axes, value], point, read.dtype)
 
-    padding = _padding(draft, work, read)
     if padding and all(map(decidable, padding[1])):
         work.redirect({padding[0]: predicated(padding[1])})
     if read in work.reads(stage.tensor):
         work.redirect({read: predicated([])})
+
+
+def _run(read: Read, axis: str, extent: Index) -> int:
+    """How many neighbours along the axis share each element, as packed weights do, or the terms of a block scale."""
+    atoms = (atom for at in read.subscripts for atom in at.atoms() if atom.kind == "div" and axis in atom.names)
+    run = math.gcd(extent.value or 1, min((atom.args[1].value or 1 for atom in atoms), default=1))
+    within = ix.counter(axis, extent // run) * run + ix.counter("%within", run)
+    return 1 if "%within" in read.substitute({axis: within}).variables() else run
 
 
 def _is_at_loaded_offset(read: Read, running: Running) -> bool:

@@ -37,10 +37,10 @@ class MmaBuilder:
         warps: tuple[int, int],
         copies: dict[str, Assign],
         before: MatrixInstruction | None,
-        chained: bool,
+        reorders: bool,
         fed: bool,
     ) -> None:
-        """`chained`: some product of the launch feeds another. `fed`: `before` feeds this one's first operand."""
+        """`reorders`: it may choose the order of its terms. `fed`: `before` feeds this one's first operand."""
         assert assign.matrix
         self.ir, self.mnk, self.warps, self.copies, self.fed = ir, mnk, warps, copies, fed
         self.types = dict(zip("mn", assign.matrix.types, strict=True))
@@ -48,7 +48,7 @@ class MmaBuilder:
         self.extents = {axis.name: int(axis.extent) for axis in assign.axes}
         m, n, k = (self.extents[mnk[role]] for role in "mnk")
         self.order = TermOrder(_narrowed(ir, _instruction(ir, assign, m, n, warps, before), warps))
-        if not chained:
+        if reorders:
             self.order = term_order(ir, assign, self.order.instruction, mnk["k"], m // warps[0], n // warps[1])
         self.instruction = instruction = self.order.instruction
         self.padded = {

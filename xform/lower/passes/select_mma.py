@@ -36,6 +36,8 @@ def select_mma(given: LaunchIR) -> LaunchIR:
     marked = [work.assign for work in works(body) if work.assign.matrix]
     derived = _derived_from_products(body)
     chained = any(read.tensor in derived for assign in marked for read in assign.value.reads())
+    # Products that are side by side share their accumulators' layout, so all or none of them may change it.
+    reorders = not chained and all(_has_packed_factor(ir, assign) for assign in marked)
     asked = next((assign.matrix.warps for assign in marked if assign.matrix and assign.matrix.warps), None)
     copies, summed_later = _sole_copies(ir, body), _depths_of_products(body)
     settled: list[tuple[int, int]] = [asked] if asked else []
@@ -52,7 +54,7 @@ def select_mma(given: LaunchIR) -> LaunchIR:
         follows = _reads_any(second, derived) and not _reads_any(first, derived)
         if follows or _rows_are_summed_later(assign, summed_later):
             assign, warps = _swapped(assign), (max(use.warps), min(use.warps)) if use.warps else warps
-        elif not chained and _suits_the_wide_side(ir, assign, warps):
+        elif not chained and _suits_the_wide_side(ir, assign, warps, reorders):
             assign, warps, turned = _swapped(assign), warps and (warps[1], warps[0]), True
         mnk = _mnk(assign)
         if mnk is None:
@@ -67,7 +69,7 @@ def select_mma(given: LaunchIR) -> LaunchIR:
         def build(inner: Operation) -> Body:
             if isinstance(inner, Map) and inner.assign.matrix:
                 before = used[0] if used and chained else None
-                builder = MmaBuilder(ir, inner.assign, mnk, grid, copies, before, chained, fed)
+                builder = MmaBuilder(ir, inner.assign, mnk, grid, copies, before, reorders, fed)
                 used.append(builder.instruction)
                 return builder.build()
             return (inner,)
@@ -94,7 +96,7 @@ def _swapped(assign: Assign) -> Assign:
     return replace(assign, value=op("mul", second, first), matrix=replace(use, dtype=use.types[1], second=use.dtype))
 
 
-def _suits_the_wide_side(ir: LaunchIR, assign: Assign, warps: tuple[int, int] | None) -> bool:
+def _suits_the_wide_side(ir: LaunchIR, assign: Assign, warps: tuple[int, int] | None, reorders: bool) -> bool:
     """Whether the second factor should be the instruction's A, which has more rows than B has columns.
 
     It should where the first factor has too few rows to fill A, or few enough for packed weights to be taken by whole
@@ -109,12 +111,17 @@ def _suits_the_wide_side(ir: LaunchIR, assign: Assign, warps: tuple[int, int] | 
     if warps and all(warps[0] % row.warps for row in rows):
         return True
     m, n = (_extent(assign, mnk[role], _DEFAULT_SIDE) for role in "mn")
-    packed = [bool(terms_in_a_word(ir, factor, mnk["k"])) for factor in assign.value.children()]
-    few = FEW_COLUMNS if packed == [False, True] and is_reorderable(best) else best.m // 2
+    by_words = reorders and is_reorderable(best) and not terms_in_a_word(ir, assign.value.children()[0], mnk["k"])
+    few = FEW_COLUMNS if by_words else best.m // 2
     if m <= few < n and (warps is None or warps[0] == 1):
         return True
     stored = [is_stored(ir, factor, dtype) for factor, dtype in zip(assign.value.children(), use.types, strict=True)]
     return best.asynchronous and stored == [True, False] and n >= best.m * (warps[1] // best.warps if warps else 1)
+
+
+def _has_packed_factor(ir: LaunchIR, assign: Assign) -> bool:
+    mnk = _mnk(assign)
+    return mnk is not None and any(terms_in_a_word(ir, factor, mnk["k"]) for factor in assign.value.children())
 
 
 def _written(work: Operation) -> str:

@@ -7,7 +7,7 @@ every word of weights. Here a lane takes whole words instead, and the matching r
 from dataclasses import dataclass, replace
 
 from xform.ir.dtypes import FP8, INTEGERS
-from xform.ir.expr import Expr, Read
+from xform.ir.expr import Cast, Expr, Read
 from xform.ir.nest import Assign
 from xform.lower.ir.launch import LaunchIR
 from xform.targets.instructions import MatrixInstruction
@@ -31,7 +31,9 @@ def term_order(ir: LaunchIR, assign: Assign, usual: MatrixInstruction, k: str, r
     factors, use, instruction = assign.value.children(), assign.matrix, usual
     first, second = (terms_in_a_word(ir, factor, k) for factor in factors)
     assert use
-    if first and usual.asynchronous and columns <= _NARROW_WGMMA and not use.instruction:
+    # A second operand that is computed is better done once, in shared memory, than by each warp.
+    is_plain = all(isinstance(node, Cast | Read) for node in factors[1].walk())
+    if first and usual.asynchronous and columns <= _NARROW_WGMMA and is_plain and not use.instruction:
         instruction = next(filter(is_reorderable, ir.target.instructions_for(*use.types)), usual)
     if not first or not is_reorderable(instruction):
         return TermOrder(usual)
