@@ -10,6 +10,7 @@ from tests.support.auto import BEST_UNIT, Scheduled, kernel, sized
 from tests.support.narrow import TYPES, check_conversions
 from tests.support.tools import write
 from tests.support.tools import xform as command
+from xform.ir.dtypes import DTYPES
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
 E4M3 = TYPES["f8e4m3"]
@@ -67,6 +68,60 @@ def test_an_integer_sum_stays_exact_past_its_accumulator(target, terms):
     a, b = np.full((2, terms), 255, np.uint8), np.full((3, terms), 255, np.uint8)
     assert f.counts(a, b)[BEST_UNIT[target]]
     assert (f(a, b) == 255 * 255 * terms).all()
+
+
+def test_integers_less_their_zero_points_stay_exact_on_the_tensor_cores():
+    """Each term is as large as it can be, and the sum is longer than f32 can hold."""
+    text = kernel(
+        "(A: u8[M, K], B: u8[N, K], Za: i8[M], Zb: i8[N]) -> (C: i64[M, N])",
+        "C[m, n] = sum(k, (A[m, k] - Za[m]) * (B[n, k] - Zb[n]))",
+    )
+    f = xform.loads(text).compile(target="sm_80", backend="sim")
+    arguments = *(np.full((rows, 400), 255, np.uint8) for rows in (20, 24)), *(np.full(n, -128, "i1") for n in (20, 24))
+    assert f.counts(*arguments)["mma.sync"] and (f(*arguments) == 383 * 383 * 400).all()
+
+
+def test_the_denormals_of_e5m2_survive_on_gfx90a():
+    text = kernel("(A: f8e5m2[M, K], B: f8e4m3[N, K]) -> (C: f32[M, N])", SUM)
+    f = xform.loads(text).compile(target="gfx90a", backend="sim")
+    a, b = np.full((32, 64), 2.0**-16).astype(TYPES["f8e5m2"]), np.ones((32, 64), E4M3)
+    assert f.counts(a, b)["mfma"] and (f(a, b) == 2.0**-10).all()
+
+
+def test_weights_in_two_planes_reach_the_tensor_cores():
+    text = kernel(
+        "(X: f16[M, K], Low: u8[N, K // 4], High: u8[N, K // 8]) -> (Y: f32[M, N])",
+        "Y[m, n] = sum(k, X[m, k] * (Low[n, k // 4] >> 2 * (k % 4) & 3 | (High[n, k // 8] >> k % 8 & 1) << 2))",
+    )
+    scheduled = Scheduled(text, "M=9 N=40 K=128")
+    assert scheduled.step("tensorize")
+    scheduled.check("sim")
+
+
+@pytest.mark.parametrize("half", ["f16", "bf16"])
+def test_a_small_gradient_passes_through_quantised_weights_on_the_tensor_cores(half):
+    text = kernel(
+        f"(X: {half}[M, K], W: i8[N, K], S: f32[N]) -> (Y: {half}[M, N])", "Y[m, n] = sum(k, X[m, k] * W[n, k]) * S[n]"
+    )
+    back = xform.loads(f"{text}kernel back = grad(f, X)").compile("back", target="sm_80", backend="sim")
+    rng, dtype = np.random.default_rng(0), np.dtype(DTYPES[half].numpy)
+    w, s = rng.integers(-128, 128, (48, 64), np.int8), np.full(48, 1e-4, np.float32)
+    arguments = np.zeros((32, 64), dtype), w, s, (rng.standard_normal((32, 48)) * 2e-3).astype(dtype)
+    exact = arguments[-1].astype(float) * s @ w
+    assert back.counts(*arguments)["mma.sync"]
+    assert np.linalg.norm(back(*arguments).astype(float) - exact) < 8 * DTYPES[half].unit_roundoff * np.linalg.norm(
+        exact
+    )
+
+
+@pytest.mark.parametrize("weight", ["W[n, k] - Zero[n]", "W[n, k] * Scale[n] + Scale[n]"])
+def test_one_row_times_inexact_weights_gets_a_note_that_keeps_the_range_of_bf16(weight):
+    text = kernel(
+        "(X: bf16[M, K], W: u8[N, K], Zero: i8[N], Scale: f16[N]) -> (Y: bf16[M, N])",
+        f"Y[m, n] = sum(k, X[m, k] * ({weight}))",
+    )
+    (note,) = xform.loads(text).compile(backend="numpy").slow_paths({"M": 1, "N": 64, "K": 64})
+    assert "operands=bf16" in str(note)
 
 
 def test_an_operand_whose_summed_axis_is_not_last_is_transposed_with_a_note():

@@ -94,6 +94,9 @@ def _product(rng):
     else:
         factors.append(read("B", rng.choice(types), "n"))
         factors += [scale(f"S{side}", side) for side in rng.choice(["m", "n", "mn"])] if scaled else []
+    if family == "int8" and rng.random() < 0.4:
+        parameters.append(f"Zero: {rng.choice(_INT8)}[M]")
+        factors[0] = f"({factors[0]} - Zero[m])"
     if by_row := rng.random() < 0.3:
         parameters.append("R: f32[M]")
         factors.append("R[m]")

@@ -16,7 +16,7 @@ from xform.ir.index import Index
 from xform.ir.kernel import Kernel, Tensor
 from xform.ir.nest import Buffer, Nest
 from xform.ir.operands import exact_use, product_of
-from xform.ir.precision import exact_halves
+from xform.ir.precision import comes_from_bytes, exact_halves
 from xform.ir.program import Program
 from xform.resolve import resolve
 from xform.steps.history import History
@@ -72,18 +72,19 @@ class Warner:
 
 @lru_cache(maxsize=128)
 def _products_off_tensor_cores(program: Program) -> list[tuple[SlowPath, list[list[Index]], bool]]:
-    """Each with the extents of its rows, columns and depth, and whether a factor is too wide."""
+    """Each with the extents of those of its sides that must be long, and whether a factor is too wide."""
     found, tensors = [], program.source.tensors
     for statement in program.statements.values():
         form = form_of(statement)
         for part in form.parts:
-            if part.matrix or part.value.dtype != "f32" or isinstance(product := product_of(form, part, tensors), str):
+            if part.matrix or isinstance(product := product_of(form, part, tensors), str):
                 continue
             factors = (product.first, product.second)
             summed = [axis.name for axis in form.reduced] if part.state else part.own
-            sides = [
-                [form.every_axis[name].extent for name in side] for side in (product.rows, product.columns, summed)
-            ]
+            # Unpacking bytes costs as much for one row of the other factor as for many.
+            unpacked = [comes_from_bytes(factor, tensors) for factor in factors]
+            axes = [product.rows] * (unpacked != [False, True]) + [product.columns] * (unpacked != [True, False])
+            sides = [[form.every_axis[name].extent for name in side] for side in (*axes, summed)]
             if exact := exact_use(form, part, tensors):
                 remedy = f"add 'tensorize {part.label}' to the schedule"
             elif not (remedy := _cast_remedy(program, form, part, factors)):
@@ -98,8 +99,10 @@ def _cast_remedy(program: Program, form: Form, part: Part, factors: tuple[Expr, 
     tensors = program.source.tensors
     exact = [exact_halves(factor, tensors) for factor in factors]
     read = {tensors[name].dtype for name in program.upstream(read.tensor for read in form.reads())}
-    half = next((half for types in (*reversed(exact), read) for half in HALVES if half in types), None)
-    if half is None:
+    # Bytes are exact in both types, so they say nothing of the range needed. In doubt, bf16 has that of f32.
+    hints = (frozenset().union(*(types for types in exact if len(types) == 1)), read)
+    half = next((half for types in hints for half in reversed(HALVES) if half in types), "bf16" * any(exact))
+    if not half:
         return ""
     wide = [factor for factor, types in zip(factors, exact, strict=True) if half not in types]
     rounding = f"'tensorize {part.label} operands={half}'"

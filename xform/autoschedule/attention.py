@@ -120,7 +120,7 @@ def _is_row(group: Group, host: str, axis: str, product: Product) -> bool:
 
 def _shared_heads(form: Form) -> tuple[str, Index] | None:
     """The axis that the values read only through a quotient or a remainder, and the divisor."""
-    free = {axis.name for axis in form.axes}
+    free = form.spans[_running_max(form).name]  # a column that is divided is one of several that share a byte
     for read in form.by_name[f"{form.name}:acc"].value.reads() if f"{form.name}:acc" in form.by_name else ():
         for atom in (at.atom for at in read.subscripts):
             if atom is not None and atom.kind in ("div", "mod") and atom.args[0].name in free:
@@ -129,7 +129,10 @@ def _shared_heads(form: Form) -> tuple[str, Index] | None:
 
 
 def _rounded(group: Group, main: Product | None) -> Product | None:
-    """The weights may be rounded to the values' type, as long as nothing else is rounded with them."""
+    """The weights may be rounded to the values' type, as long as nothing else is rounded with them.
+
+    The exception is the scale of quantised values. With it the weights may be of any size, so they take bf16.
+    """
     if main is None or not main.plain:
         return None
     tensors, weights = group.program.source.tensors, f"{main.statement.name}:weights"
@@ -137,6 +140,8 @@ def _rounded(group: Group, main: Product | None) -> Product | None:
     others = [f for f in linear_factors(main.first) if not (isinstance(f, Read) and f.tensor == weights)]
     masks_only = all(len(exact_halves(factor, tensors)) > 1 for factor in others)
     if comes_from_bytes(main.second, tensors):  # the weights then keep 16 bits, of the scores' type if that is one
+        if not masks_only and all(f.variables().isdisjoint(main.rows[-1:]) for f in others) and "bf16" in halves:
+            return replace(main, use=main.use or MatrixUse("bf16"))
         halves &= {next((p.dtype for p in products_of(group) if p.dtype in halves), "f16")}
     return replace(main, use=main.use or MatrixUse(next(iter(halves)))) if len(halves) == 1 and masks_only else None
 

@@ -6,9 +6,9 @@ from xform.autoschedule.group import Group
 from xform.autoschedule.products import products_of
 from xform.autoschedule.recomputation import WeightedSum, core, is_narrow, launches, passengers, weighted_sums, width
 from xform.autoschedule.writer import Writer
-from xform.ir.expand import outermost
+from xform.ir.expand import linear_factors, outermost
 from xform.ir.expr import Read, Reduce
-from xform.ir.precision import exact_halves
+from xform.ir.precision import comes_from_bytes, exact_halves
 from xform.ir.program import Statement
 
 _ROWS = 128  # of a block
@@ -64,7 +64,7 @@ def prepare_gradient(writer: Writer) -> list[str]:
         lines += _give_own_weights(writer, sums, passengers(_everything(writer), sums) if alone else frozenset())
     if wide := _wide_sums(_everything(writer)):
         lines += _give_own_weights(writer, wide, frozenset())
-    lines += _round_operands(writer)
+    lines += _round_operands(writer) + _round_scaled_bytes(writer)
     return lines + _in_chunks(writer) if wide else lines
 
 
@@ -113,6 +113,20 @@ def _round_operands(writer: Writer) -> list[str]:
     names = [name for name in wanted if name in program.statements.keys() - unstored]
     rounded = [name for name in names if writer.attempt("round", name, to=wanted[name])]
     return [f"auto rounds {', '.join(rounded)} for the tensor cores"] if rounded else []
+
+
+def _round_scaled_bytes(writer: Writer) -> list[str]:
+    """The gradient through quantised weights takes them dequantised, in the 16-bit type of the gradient it is given."""
+    everything, tensors, rounded = _everything(writer), writer.program.source.tensors, []
+    for product in products_of(everything) if writer.program.kernel.derivation else ():
+        quantised = [comes_from_bytes(factor, tensors) for factor in (product.first, product.second)]
+        if product.plain and not product.dtype and sum(quantised) == 1:
+            other = product.second if quantised[0] else product.first
+            by_term = (f for f in linear_factors(other) if f.variables() & {*product.rows, *product.columns})
+            halves = {half for factor in by_term for half in exact_halves(factor, tensors)}
+            if len(halves) == 1 and writer.attempt("tensorize", product.part.label, operands=halves.pop()):
+                rounded.append(product.part.label)
+    return [f"auto rounds the scaled operand of {', '.join(rounded)} for the tensor cores"] if rounded else []
 
 
 def _wide_sums(group: Group) -> list[WeightedSum]:

@@ -101,7 +101,10 @@ def on_tensor_cores(form: Form, label: str, use: MatrixUse) -> Form:
     found = contraction(form, part, use.scaled) if part else "it is no longer a part of its own"
     if part is None or isinstance(found, str):
         raise XformError(f"{label} is tensorized, and could not stay so: {found}")
-    first, outside = found.first, list(found.outside)
+    first, second, outside = found.first, found.second, list(found.outside)
+    if use.dequantises:
+        first, scales = without_term_scales(form, found)
+        second = _product([("mul", second), *scales])
     if use.dtype == "f8e4m3" and _is_weights(form, part, first):
         first = op("mul", first, Const(_WEIGHT_GAIN, "f32"))
         outside.append(("mul", Const(1 / _WEIGHT_GAIN, "f32")))
@@ -113,19 +116,33 @@ def on_tensor_cores(form: Form, label: str, use: MatrixUse) -> Form:
         lasts = (form.every_axis[name].extent - 1 for name in _summed(form, part))
         if has_terms := [last for last in lasts if not ix.nonnegative(last)]:
             scaled = op("where", all_nonnegative(has_terms), scaled, Const(0.0, scaled.dtype))
-    factors = zip((first, found.second), use.types, use.casts, strict=True)
+    operands = zip((first, second), use.types, use.casts, strict=True)
     value = op(
-        "mul", *(x if not cast or (isinstance(x, Cast) and x.to == to) else Cast(x, to) for x, to, cast in factors)
+        "mul", *(x if not cast or (isinstance(x, Cast) and x.to == to) else Cast(x, to) for x, to, cast in operands)
     )
     marked = replace(part, value=value if found.scale is None else op("mul", value, found.scale), matrix=use)
     rest = form.map(lambda value: value.rewrite(lambda node: scaled if node == part.read else node))
     return replace(rest, parts=tuple(marked if other.name == part.name else other for other in rest.parts))
 
 
+def without_term_scales(form: Form, found: Contraction) -> tuple[Expr, list[Factor]]:
+    """The first operand without those of its factors that all its rows share, and those factors."""
+    factors = _factors(found.first, "mul")
+    scales = [factor for factor in factors if form.axes_of(factor[1]).isdisjoint(found.rows)]
+    return _product([factor for factor in factors if factor not in scales]), scales
+
+
+def is_mask(value: Expr) -> bool:
+    return isinstance(value, Cast) and value.value.dtype == "bool"
+
+
 def _is_weights(form: Form, part: Part, value: Expr) -> bool:
-    """Whether it is the exponentials of an online softmax, which are at most 1."""
+    """Whether it is the exponentials of an online softmax, which are at most 1, or those times masks."""
+    value, *others = [factor for how, factor in _factors(value, "mul") if how == "div" or not is_mask(factor)] or [
+        value
+    ]
     source = form.by_name.get(value.tensor) if isinstance(value, Read) and part.score is not None else None
-    return source is not None and isinstance(source.value, Op) and source.value.name == "exp2"
+    return not others and source is not None and isinstance(source.value, Op) and source.value.name == "exp2"
 
 
 def _summed(form: Form, part: Part) -> tuple[str, ...]:

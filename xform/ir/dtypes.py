@@ -37,6 +37,7 @@ class DType:
 # orders in the same way. Zero bits are the least key everywhere.
 WIDE_KEY = "key128"
 TF32 = "tf32"  # an f32 whose last 13 bits the tensor cores drop
+I10 = "i10"  # holds a byte less its zero point. No instruction takes it, but f16 holds it exactly
 
 
 class _Types(dict[str, DType]):
@@ -45,6 +46,8 @@ class _Types(dict[str, DType]):
     def __missing__(self, name: str) -> DType:
         if name == TF32:
             return DType(TF32, "float", 32, "f32", "float32", "float", 7, 11, (-125, 128))
+        if name == I10:
+            return DType(I10, "integer", 10, "i64", "int16", "short", 1)
         if name != WIDE_KEY:
             raise KeyError(name)
         return DType(WIDE_KEY, "key", 128, WIDE_KEY, "complex128", "xf_key", 0)

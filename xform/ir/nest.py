@@ -59,6 +59,7 @@ class MatrixUse:
     second: str | None = None  # the second factor's type, which 8-bit instructions let differ
     casts: tuple[bool, bool] = (True, True)  # which factors are cast
     scaled: bool = False  # the sum is of `first * second * scale`, whose scale is the same for a block of terms
+    dequantises: bool = False  # a scale for each term joins the second factor, whose bytes it brings back into range
     promoted: bool = True  # an accumulator that keeps few bits is added to an f32 one at intervals
 
     @property

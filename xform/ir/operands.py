@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 
-from xform.ir.contraction import Contraction, contraction
-from xform.ir.dtypes import FP8, HALVES, INT8
+from xform.ir.contraction import Contraction, contraction, without_term_scales
+from xform.ir.dtypes import FP8, HALVES, I10, INT8, integer_limits
 from xform.ir.form import Form, Part
 from xform.ir.kernel import Tensor
 from xform.ir.nest import MatrixUse
-from xform.ir.precision import comes_from_bytes, exact_types
+from xform.ir.precision import comes_from_bytes, exact_types, integer_range
 
 
 def exact_use(form: Form, part: Part, tensors: Mapping[str, Tensor], dtype: str | None = None) -> MatrixUse | None:
@@ -29,7 +29,13 @@ def rounding_use(form: Form, part: Part, tensors: Mapping[str, Tensor], dtype: s
     found = contraction(form, part, dtype in FP8)
     assert not isinstance(found, str)
     first, second = (dtype in HALVES or dtype not in exact_types(x, tensors) for x in (found.first, found.second))
-    return MatrixUse(dtype, second=dtype, casts=(first, second), scaled=found.scale is not None)
+    # In f16 a small scale would make the first operand underflow. In bf16 moving it can only save a rounding.
+    unscaled, scales = without_term_scales(form, found)
+    dequantises = bool(scales) and comes_from_bytes(found.second, tensors) and not comes_from_bytes(unscaled, tensors)
+    dequantises &= dtype == "f16" or (dtype == "bf16" and dtype in exact_types(unscaled, tensors))
+    return MatrixUse(
+        dtype, second=dtype, casts=(first, second), scaled=found.scale is not None, dequantises=dequantises
+    )
 
 
 def product_of(form: Form, part: Part, tensors: Mapping[str, Tensor]) -> Contraction | str:
@@ -48,4 +54,9 @@ def _types(
     first, second = (exact_types(operand, tensors) for operand in operands)
     families = [INT8, FP8] if any(comes_from_bytes(operand, tensors) for operand in operands) else []
     families = families[:1] if integers else [(dtype,)] if dtype else [*families, *((half,) for half in HALVES)]
-    return next(((a, b) for family in families for a in family for b in family if a in first and b in second), None)
+    types = next(((a, b) for family in families for a in family for b in family if a in first and b in second), None)
+    if types is None and integers and families:
+        least, most = integer_limits(I10)
+        ranges = (integer_range(operand, tensors) for operand in operands)
+        return (I10, I10) if all(least <= low and high <= most for low, high in ranges) else None
+    return types

@@ -104,6 +104,8 @@ def _combined(name: str, ranges: list[tuple[float, float]]) -> tuple[float, floa
             return 0, min(high for low, high in ranges if low >= 0)
         case "bit_or" | "bit_xor" if a >= 0 and c >= 0 and max(b, d) < math.inf:
             return 0, 2 ** int(max(b, d)).bit_length() - 1
+        case "shift_left" if a >= 0 and c >= 0 and max(b, 2 ** min(d, 31)) < 2**31:
+            return a * 2**c, b * 2**d
         case "mod" if c > 0:
             return 0, d - 1
         case "shift_right" | "floordiv" if c >= (name == "floordiv") and max(-a, b) < math.inf:

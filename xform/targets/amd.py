@@ -49,6 +49,7 @@ GFX90A = Target(
     # It has no TF32 form, so those products take its f32 instructions.
     matrix_instructions=(*_both_shapes(8, 64), *_both_shapes(8, 64, "i8"), *_both_shapes(2, 64, "f32")),
     resources=RESOURCES | {"valu": Resource(1, 4)},
+    flushes_operands=True,
     scalar_registers=True,
     sched_hints=True,
 )
@@ -58,6 +59,7 @@ GFX942 = replace(
     architecture="gfx942",
     card=MI300X,
     sms=304,
+    flushes_operands=False,
     # Its own fp8 is another encoding, with no -0 and another bias and range, so ours goes through f16.
     matrix_instructions=(*_both_shapes(8, 32), *_both_shapes(16, 32, "i8"), *_both_shapes(4, 32, "f32")),
 )

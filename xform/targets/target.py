@@ -45,6 +45,7 @@ class Target:
     tensor_copy: bool = False  # TMA, mbarriers, clusters and stmatrix
     matrix_loads: bool = False  # ldmatrix, which can transpose
     fast_tanh: bool = False
+    flushes_operands: bool = False  # its tensor cores take denormals for zero
     scalar_registers: bool = False  # a value that a whole warp shares costs no vector register
     sched_hints: bool = False  # the compiler's instruction scheduler takes orders
     hoists_loads: bool = False  # the compiler starts an unrolled loop's loads as early as it can, and then spills

@@ -7,10 +7,12 @@ from typing import TypeGuard
 from xform.integers import ceildiv
 from xform.ir import index as ix
 from xform.ir.contraction import operands_and_scale
-from xform.ir.dtypes import FP8, INT8, TF32, integer_limits, widened
+from xform.ir.dtypes import HALVES, I10, INT8, TF32, integer_limits, widened
 from xform.ir.expr import Axis, Cast, Const, Expr, Read, convert, op
 from xform.ir.index import Index
+from xform.ir.kernel import Tensor
 from xform.ir.nest import Assign, LoopMarks, MatrixUse
+from xform.ir.precision import integer_range
 from xform.ir.reducers import SUM
 from xform.lower.analysis.boxes import kept_axes
 from xform.lower.ir.launch import LaunchIR
@@ -92,18 +94,28 @@ def _for_hardware(ir: Rewriter, assign: Assign) -> _Product:
     assert use
     first, second, scale = operands_and_scale(assign)
     types = tuple("f32" if dtype == TF32 else dtype for dtype in use.types)
-    native = any(_is_usable(row, use, ir) for row in ir.target.instructions_for(*types)) or use.dtype not in FP8 + INT8
-    types = types if native else ("f16", "f16")
+    native = use.dtype in (*HALVES, TF32) or any(_is_usable(row, use, ir) for row in ir.target.instructions_for(*types))
+    # The denormals of e5m2 are denormals of f16 too.
+    half = "bf16" if ir.target.flushes_operands and "f8e5m2" in types else "f16"
+    types = types if native else (half, half)
     instruction = ir.target.instructions_for(*types)[0]
     value = op("mul", _operand(first, types[0], native), _operand(second, types[1], native))
     longest = instruction.longest_sum if instruction.longest_sum and use.promoted else math.inf
-    if use.dtype in INT8 and (native or assign.target.dtype == "i64"):
-        largest = math.prod(max(map(abs, integer_limits(dtype))) for dtype in use.types)
+    if use.dtype in (*INT8, I10) and (native or assign.target.dtype == "i64"):
+        largest = math.prod(_largest(ir, *each) for each in zip((first, second), use.types, strict=True))
         longest = _LARGEST_EXACT[instruction.accumulator] // largest
-    if use.dtype in FP8 + INT8 and not native:
-        ir.note(f"{assign.name} runs through f16: {ir.target.name} has no instruction for {' by '.join(use.types)}")
+    if not native:
+        kinds = "integers of more than 8 bits" if use.dtype == I10 else " by ".join(use.types)
+        ir.note(f"{assign.name} runs through {half}: {ir.target.name} has no instruction for {kinds}")
     use = replace(use, dtype=types[0], second=types[1], scaled=False)
     return _Product(replace(assign, value=value, matrix=use), instruction.accumulator, longest, scale)
+
+
+def _largest(ir: LaunchIR, operand: Expr, dtype: str) -> int:
+    """A bound on the size of an integer operand. That of a byte is its type's, as the classes of sizes assume."""
+    tensors = {name: Tensor(name, buffer.dtype, buffer.shape) for name, buffer in ir.buffers.items()}
+    bounds = [integer_limits(dtype), *([integer_range(operand, tensors)] if dtype == I10 else [])]
+    return max(int(min(max(map(abs, each)) for each in bounds)), 1)
 
 
 def _is_usable(row: MatrixInstruction, use: MatrixUse, ir: LaunchIR) -> bool:

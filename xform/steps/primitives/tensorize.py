@@ -3,14 +3,17 @@
 from dataclasses import replace
 
 from xform.errors import suggest
+from xform.ir.contraction import contraction, is_mask, without_term_scales
 from xform.ir.dtypes import FP8, HALVES, TF32
 from xform.ir.expand import form_of
+from xform.ir.expr import Expr
 from xform.ir.form import Form, Part
 from xform.ir.nest import MatrixUse
 from xform.ir.operands import exact_use, product_of, rounding_use
 from xform.ir.precision import exact_halves
 from xform.ir.program import Program
 from xform.steps.declaration import Request, Setting, Step
+from xform.steps.primitives.convert_to_online_attention import weighted
 from xform.steps.values import FLAG, NAME, PAIR, Kind, word
 from xform.syntax.items import Name, Value
 
@@ -63,6 +66,12 @@ def _use(request: Request, form: Form, part: Part, name: str) -> MatrixUse:
     tensors, options = request.program.source.tensors, request.options
     if "operands" in options and part.value.dtype == "f32":
         use = rounding_use(form, part, tensors, options["operands"])
+        if use.dtype in FP8 and (scale := _scale_of_weights(request.program, form, part)):
+            request.refuse(
+                f"the softmax weights of {part.label} times {scale} would leave the range of {use.dtype}; use"
+                " operands=bf16, or one scale for each 16 or more terms",
+                name,
+            )
     elif not (use := exact_use(form, part, tensors)):  # type: ignore[assignment]
         found = product_of(form, part, tensors)
         assert not isinstance(found, str)
@@ -80,6 +89,15 @@ def _use(request: Request, form: Form, part: Part, name: str) -> MatrixUse:
         promoted=options.get("promote", True),
         position=request.call.position,
     )
+
+
+def _scale_of_weights(program: Program, form: Form, part: Part) -> Expr | None:
+    """A factor for each term that would be rounded together with a softmax's weights."""
+    statement, found = program.statements[form.name], contraction(form, part, scaled=True)
+    is_weighted = statement.online.weighted if statement.online else weighted(program, statement)
+    if not is_weighted or part.label != form.name or isinstance(found, str):
+        return None
+    return next((scale for _, scale in without_term_scales(form, found)[1] if not is_mask(scale)), None)
 
 
 def _choices(program: Program) -> str:
