@@ -119,7 +119,14 @@ def test_malformed_searches_are_refused(statement, message):
         xform.loads(f"kernel f(X: f32[N]) -> (V: f32[2], I: i32[2]) {{ {statement} }}")
 
 
-@pytest.mark.parametrize("steps", ["tile Top_Place rank=2", "split-axis Top_Place axis=rank into=(a, b) size=2"])
+@pytest.mark.parametrize(
+    "steps",
+    [
+        "tile Top_Place rank=2",
+        "tile Top_Place rank=128; tile Top_Place i1=16 rank=48",
+        "split-axis Top_Place axis=rank into=(a, b) size=2",
+    ],
+)
 def test_the_ranks_stay_together(steps):
     with pytest.raises(XformError, match="rank .*cannot be"):
         compiled(SEARCHES.format("f32"), steps)

@@ -199,7 +199,9 @@ class Instance:
 
     def update_list(self, state: Part, level: Level, target: Read) -> None:
         *rows, ranks = self.tiles[state.name].axes
-        if not ix.nonnegative(level.box[ranks].extent - self.form.every_axis[ranks].extent):
+        # Every further tile, even one past the last rank, would enter each term into the list again.
+        reach = level.box[ranks]
+        if not (ix.nonnegative(reach.extent - self.form.every_axis[ranks].extent) and ix.nonnegative(-reach.offset)):
             raise XformError(f"{self.form.name} finds all its ranks at once, so {ranks} cannot be tiled")
         first = replace(target, subscripts=(*target.subscripts[:-1], ix.const(0)))
         self.accumulate(state, level, (*rows, *self.reduced), first)
