@@ -8,6 +8,7 @@ from functools import partial
 from xform.autoschedule import table
 from xform.autoschedule.chains import Axes, schedule_chain
 from xform.autoschedule.group import Declined, Group, reduces
+from xform.autoschedule.inlining import quantises
 from xform.autoschedule.narrow_tiles import SCALED_STEP
 from xform.autoschedule.product_tiles import block_sizes, tilings, usable_tilings
 from xform.autoschedule.products import (
@@ -49,6 +50,8 @@ def recipes(group: Group) -> Iterator[Recipe]:
     for product in found:
         if slow := next((s for s in group.producers(product.statement) if reduces(s)), None):
             raise Declined(f"{slow.name} would be reduced again for each tile of {product.statement.name}")
+        if again := _quantised_again(group, product):
+            raise Declined(f"{again} would be quantised again for each tile of {product.statement.name}")
     if not mains:
         yield _nested(group, found[0])
         return
@@ -64,6 +67,19 @@ def recipes(group: Group) -> Iterator[Recipe]:
     reads_all = all(product.statement in group.producers(reader) for product in mains)
     if reads_all and (group.written_host or not reduces(reader)):
         yield partial(_under_reader, group, reader.name)
+
+
+def _quantised_again(group: Group, product: Product) -> str | None:
+    """An operand that several tiles would each round to 8 bits, at many times the cost of reading it rounded."""
+    if product.statement.loops or product.statement.places:
+        return None
+    for factor, others in (product.first, product.columns), (product.second, product.rows):
+        if group.features(product.statement, others) > table.LONGEST_WHOLE_AXIS:
+            direct = [s for s in group.statements if any(read.tensor == s.name for read in factor.reads())]
+            for statement in (each for s in direct for each in (s, *group.producers(s))):
+                if quantises(group.program, statement) and not statement.places:
+                    return statement.name
+    return None
 
 
 def _grouped_axis(group: Group) -> tuple[str, str, Index] | None:

@@ -4,7 +4,7 @@ from xform.autoschedule import table
 from xform.autoschedule.group import Group, reduces
 from xform.autoschedule.products import products_of
 from xform.autoschedule.writer import Writer
-from xform.ir.dtypes import FP8, HALVES, INT8
+from xform.ir.dtypes import FLOATS, FP8, HALVES, INT8
 from xform.ir.expr import Cast, Read
 from xform.ir.precision import comes_from_bytes
 from xform.ir.program import Program, Statement
@@ -28,11 +28,21 @@ def inline_cheap_statements(writer: Writer) -> list[str]:
         # Between reductions, a value with several readers or a product's operand is where a cut costs least.
         landmark = name in computed and (len(users) > 1 or users[0].name in multiplying)
         landmark |= _narrows(program, statement) and any(user.name in multiplying for user in users)
+        landmark |= quantises(program, statement) and any(
+            user.name in multiplying for reader in users if not reduces(reader) for user in program.users[reader.name]
+        )
         if size * copies <= table.INLINED_OPERATIONS and (not landmark or _is_view(program, statement)):
             sizes[name] = size
     if sizes and not writer.attempt("fuse", *sizes):
         return [name for name in sizes if writer.attempt("fuse", name)]
     return list(sizes)
+
+
+def quantises(program: Program, statement: Statement) -> bool:
+    """Whether it rounds wider floats to 8 bits."""
+    value = statement.value
+    rounds = isinstance(value, Cast) and value.to in FP8 + INT8 and any(r.dtype in FLOATS for r in value.reads())
+    return rounds and _narrows(program, statement)
 
 
 def _narrows(program: Program, statement: Statement) -> bool:
