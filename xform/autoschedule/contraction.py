@@ -9,7 +9,7 @@ from xform.autoschedule import table
 from xform.autoschedule.chains import Axes, schedule_chain
 from xform.autoschedule.group import Declined, Group, reduces
 from xform.autoschedule.inlining import quantises
-from xform.autoschedule.narrow_tiles import SCALED_STEP
+from xform.autoschedule.narrow_tiles import SCALED_STEP, streamed, tables
 from xform.autoschedule.product_tiles import block_sizes, tilings, usable_tilings
 from xform.autoschedule.products import (
     Product,
@@ -191,7 +191,8 @@ def _side_by_side(
     if step <= SCALED_STEP:  # one step's scales are too few bytes of a row for cp.async, but a piece's are enough
         writer.stage(inputs_behind(now, scales if tiling.piece else []), None, host)
         scales = []
-    writer.stage(inputs_behind(now, [*(read for product in mains for read in product.operands), *scales]), loop, host)
+    writer.stage([read.tensor for product in mains for read in tables(now, product)], None, host)
+    writer.stage(inputs_behind(now, [*(read for p in mains for read in streamed(now, p)), *scales]), loop, host)
     _finish(writer, group, host, [loop], tiling)
 
 

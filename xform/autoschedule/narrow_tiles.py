@@ -7,12 +7,25 @@ from xform.autoschedule.group import Group
 from xform.autoschedule.products import Product, products_of
 from xform.autoschedule.table import Tiling
 from xform.ir.dtypes import FP8, INT8, TF32
+from xform.ir.expr import Read
 from xform.ir.index import Index
+from xform.resolve.lookups import is_lookup
 
 _ACCUMULATORS = 96  # in a thread that has as many again for a partial sum
 _SCALED_ACCUMULATORS = 64  # and the scales too
 _UNPACKED_ROWS = 64  # of weights, that a warp has registers for
 SCALED_STEP = 128  # the usual block of terms; each shorter step would be scaled on its own
+
+
+def streamed(group: Group, product: Product) -> list[Read]:
+    """The operands, with the codes in place of each table that they are looked up in."""
+    looked_up = tables(group, product)
+    return [each for read in product.operands for each in (read.reads()[1:] if read in looked_up else [read])]
+
+
+def tables(group: Group, product: Product) -> list[Read]:
+    inputs, tensors = group.inputs(product.operands if product.dtype else ()), group.program.source.tensors
+    return [read for read in inputs if is_lookup(read, tensors[read.tensor].shape)]
 
 
 def for_operands(group: Group, product: Product, rows: list[Tiling], terms: int) -> list[Tiling]:
@@ -40,7 +53,7 @@ def for_few_rows(group: Group, product: Product, height: int, width: int) -> lis
     rows = [row for row in rows if row.rows == min(each.rows for each in rows)]
     count = sum(other.part.state for other in products_of(group))
     rows = [row for row in rows if row.warps and count * row.columns <= _UNPACKED_ROWS * row.warps[1]] or rows[-1:]
-    packed = any(_is_quotient(at) for read in product.operands for at in read.subscripts)
+    packed = any(_is_quotient(at) for read in streamed(group, product) for at in read.subscripts)
     rows = [replace(row, step=row.step if packed else row.step // 2, scales=True) for row in rows]
     return [_turned(row) for row in rows] if turned else rows
 

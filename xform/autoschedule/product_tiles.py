@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from xform.autoschedule import table
 from xform.autoschedule.group import Group
-from xform.autoschedule.narrow_tiles import accumulators, for_few_rows, for_operands
+from xform.autoschedule.narrow_tiles import accumulators, for_few_rows, for_operands, streamed
 from xform.autoschedule.products import Product, in_memory_order, is_aligned, piece_length, products_of
 from xform.autoschedule.table import Tiling
 from xform.autoschedule.tiles import trips
@@ -65,7 +65,7 @@ def tilings(group: Group, product: Product, writer: Writer, split: bool) -> list
     if split and largest.persistent and not (crowded or largest in sparse) and idle > _IDLE_FOR_STREAM_K:
         found += [replace(largest, stream_k=True)] * (terms >= table.SHORTEST_SPLIT)
     # Measured: a cluster costs a microsecond, and gains only where a tile's rows straddle the cache's lines.
-    lined_up = all(_row_bytes(group, read.tensor) % _LINE_BYTES == 0 for read in group.inputs(product.operands))
+    lined_up = all(_row_bytes(group, read.tensor) % _LINE_BYTES == 0 for read in group.inputs(streamed(group, product)))
     found = [replace(row, cluster=1) if lined_up and blocks(row) < _FEW_ROUNDS * sms else row for row in found]
     return (
         list(dict.fromkeys([*found, *rows, *(replace(row, cluster=1) for row in rows)])) if writer.thorough else found
@@ -79,8 +79,8 @@ def usable_tilings(group: Group, product: Product, fallback_level: int) -> list[
     lengths = group.lengths(product.statement)
     height, width, terms = (lengths[axes[-1]] for axes in (product.rows, product.columns, in_memory_order(product)))
     rows = list(table.MATRIX[group.target.name].products if product.dtype else table.SCALAR_PRODUCTS)
-    boxes = all(at.name or _is_packed(product, at) for read in product.operands for at in read.subscripts)
-    aligned = all(is_aligned(group, read) for read in group.inputs(product.operands))
+    boxes = all(at.name or _is_packed(product, at) for read in streamed(group, product) for at in read.subscripts)
+    aligned = all(is_aligned(group, read) for read in group.inputs(streamed(group, product)))
     streams = boxes and aligned and not group.producers(product.statement)
     deep = streams and terms >= table.SHORTEST_DEEP_SUM
     gathers = aligned and not group.producers(product.statement) and terms >= table.SHORTEST_DEEP_SUM  # by a producer
@@ -110,8 +110,9 @@ def usable_tilings(group: Group, product: Product, fallback_level: int) -> list[
 
 
 def _is_packed(product: Product, at: Index) -> bool:
-    """Whether several terms of the sum share each element."""
-    return at.atom is not None and at.atom.kind == "div" and at.atom.args[0].name in product.summed
+    """Whether several terms of the sum share each element, or it is their place in a block that shares them."""
+    kinds = ("div",) if product.unpacked is None else ("div", "mod")
+    return at.atom is not None and at.atom.kind in kinds and at.atom.args[0].name in product.summed
 
 
 def _row_bytes(group: Group, tensor: str) -> int:

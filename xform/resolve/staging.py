@@ -11,6 +11,7 @@ from xform.ir.nest import Assign, Buffer
 from xform.ir.program import Stage
 from xform.ir.regions import Running, reads_data, without_units
 from xform.resolve.footprint import Access, Region, regions
+from xform.resolve.lookups import is_lookup
 from xform.resolve.scopes import Draft, Scope, Work
 
 
@@ -42,6 +43,8 @@ def _is_box(draft: Draft, work: Work, read: Read, scope: Scope) -> bool:
     """Whether a box of the tensor suits the reader better than a copy in the reader's own axes."""
     if any(inner.tensor in draft.private for inner in read.reads()):
         return True
+    if read not in work.views and is_lookup(read, draft.source.tensors[read.tensor].shape):
+        return True
     if read in work.views or any(map(reads_data, read.subscripts)):
         return False
     running = work.running(scope)
@@ -53,6 +56,8 @@ def _is_box(draft: Draft, work: Work, read: Read, scope: Scope) -> bool:
         slopes = {name: line[0].value if line else None for name, line in lines.items()}
         if work.assign.matrix and None in slopes.values() and _is_quotient(index, own) and _is_unpacked(work, read):
             used += own & slopes.keys()  # packed weights and block scales: a copy for each term would repeat them
+            continue
+        if work.assign.matrix and _is_place_in_block(index, read, own, running) and _is_unpacked(work, read):
             continue
         if None in slopes.values() and (work.assign.matrix or _wraps_sparsely(index, extent, running)):
             return False
@@ -86,6 +91,15 @@ def _is_quotient(index: Index, own: set[str]) -> bool:
         and (divisor or 0).bit_count() == 1
         and not (index - ix.of(moving[0])).names & own
     )
+
+
+def _is_place_in_block(index: Index, read: Read, own: set[str], running: Running) -> bool:
+    """As k % 16 is in P[k // 32, k % 16], where the box runs through whole blocks."""
+    if index.atom is None or index.atom.kind != "mod":
+        return False
+    axis, period = index.atom.args
+    blocks = (at for at in read.subscripts if axis.name in at.names and _is_quotient(without_units(at, running), own))
+    return axis.name in own and period.value is not None and running[axis.name] % period == 0 and any(blocks)
 
 
 def _wraps_sparsely(index: Index, extent: Index, running: Running) -> bool:

@@ -11,6 +11,7 @@ from xform.ir.index import Index
 from xform.ir.nest import Assign
 from xform.lower.analysis.access import copied
 from xform.lower.codegen.conditions import against_limits, is_bounded, settled
+from xform.lower.codegen.lookups import load_lookups
 from xform.lower.codegen.packed import packed_pair, two_halves
 from xform.lower.codegen.quotients import SharedElements, load_quotients
 from xform.lower.codegen.small_tanh import soft_cap, write_tanh
@@ -53,6 +54,7 @@ def _write_elements(out: Writer, work: Map) -> None:
     guards = [*out.unproven(assign.guards), *padding]
     needed = _needed(assign.value)
     sources: Sources = {**load_quotients(out, needed, layout, holder)}
+    sources |= load_lookups(out, [read for read in needed if read not in sources], layout, holder)
     sources |= load_through_windows(out, {read: needed[read] for read in needed if read not in sources}, layout, holder)
     interleaved = isinstance(work, InterleavedOperand)
     if not sources and not interleaved and _write_copy(out, assign, layout, guards, padding, holder):

@@ -118,10 +118,12 @@ def _possible_bits(index: Index) -> int:
     return mask
 
 
-def located(out: Writer, access: Read, guards: Sequence[Index], at: Mapping[str, Index]) -> tuple[Expr | Index, ...]:
-    """The base, the offset and the predicate of an access at these coordinates."""
+def located(
+    out: Writer, access: Read, guards: Sequence[Index], at: Mapping[str, Index], known: dict[Expr, Expr] | None = None
+) -> tuple[Expr | Index, ...]:
+    """The base, the offset and the predicate of an access at these coordinates. `known` has reads already fetched."""
     unproven = out.unproven([*bounds(out.ir, access), *guards])
-    cache: dict[Expr, Expr] = {}
+    cache = dict(known or {})
     subscripts = tuple(with_data(out, subscript.substitute(at), cache) for subscript in access.subscripts)
     condition = out.condition(with_data(out, guard.substitute(at), cache) for guard in unproven)
     return *address(out, Read(access.tensor, subscripts, access.dtype)), condition

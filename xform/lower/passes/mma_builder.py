@@ -20,6 +20,7 @@ from xform.lower.ir.launch import WARPGROUP, LaunchIR
 from xform.lower.ir.ops import Body, InterleavedOperand, Map, Mma, Operation, RegroupedOperand
 from xform.lower.ir.rewriter import Rewriter
 from xform.lower.passes.term_order import TermOrder, term_order
+from xform.resolve.lookups import is_lookup
 from xform.targets.instructions import MatrixInstruction
 from xform.targets.layout import AxisLayout, Layout, Mode
 
@@ -230,7 +231,7 @@ def _is_small_integer(ir: LaunchIR, factor: Expr) -> bool:
 def is_stored(ir: LaunchIR, factor: Expr, dtype: str) -> bool:
     """Whether a factor is elements of this type, as they lie in global or shared memory."""
     read = _without_idle_cast(ir, factor)
-    if not isinstance(read, Read) or ir.dtype(read) != dtype:
+    if not isinstance(read, Read) or ir.dtype(read) != dtype or is_lookup(read, ir.buffers[read.tensor].shape):
         return False
     return read.tensor not in ir.private or ir.buffers[read.tensor].space == "shared"
 
