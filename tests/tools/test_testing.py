@@ -219,6 +219,25 @@ def test_default_tolerances_pass_rounding_and_fail_one_dropped_tile(text, sizes)
     assert not judged(text, sizes, lambda arguments: arguments["X"][1024:1040].fill(0))
 
 
+@pytest.mark.parametrize("field", ["P[k // 8] >> 4 * (k % 8) & 15", "P[k // 8] << 60 - 4 * (k % 8) >> 60"])
+def test_every_field_of_a_random_word_is_tested(field):
+    text = f"kernel k(P: i32[N]) -> (Y: i32[8 * N]) {{\n Y[k] = {field}\n}}"
+    assert judged(text, "N=20")
+    assert not judged(text, "N=20", lambda arguments: np.bitwise_and(arguments["P"], 0x7FFFFFFF, out=arguments["P"]))
+
+
+def test_a_random_word_that_is_also_a_subscript_stays_small():
+    text = "kernel k(P: i32[N], X: f32[8]) -> (Y: f32[N]) {\n Y[n] = X[P[n]] * (P[n] >> 1 & 1)\n}"
+    assert not judged(text, "N=50", lambda arguments: arguments["X"].fill(0))
+
+
+@pytest.mark.parametrize("scale", ["exp2(E[k] - 127)", "2.0 ** (E[k] - 127)"])
+def test_random_exponents_let_every_term_count(scale):
+    text = f"kernel k(X: f32[K], E: u8[K]) -> (Y: f32) {{\n Y = sum(k, abs(X[k]) * {scale})\n}}"
+    assert judged(text, "K=16")
+    assert not any(judged(text, "K=16", lambda arguments, at=at: arguments["E"].put(at, 0)) for at in range(16))
+
+
 def test_one_output_that_cancels_still_passes_its_rounding():
     text = product("f32", "f32", "tensorize C operands=bf16")
     assert all(judged(text, f"M=1, N=1, K=64) seed=({seed}") for seed in range(40))

@@ -16,12 +16,13 @@ import numpy as np
 from xform.backends import reference
 from xform.backends.numpy.values import NUMPY_TYPES, filled, rounded, type_name
 from xform.errors import XformError, suggest
-from xform.ir.dtypes import FLOATS, INT8, INTEGERS, integer_limits
+from xform.ir.dtypes import FLOATS, INT8, INTEGERS
 from xform.ir.kernel import Kernel, Parameter, Tensor
 from xform.runtime.arguments import checked_sizes, sort_arguments
 from xform.runtime.type_choice import instance_for
 from xform.syntax import bind_sizes, check_sizes
 from xform.syntax.items import KernelTest
+from xform.tools.integer_inputs import random_range
 from xform.tools.npz import NpzFile
 from xform.tools.update_inputs import steering_values
 
@@ -164,7 +165,7 @@ class Problem:
             steering = steering_values(self.kernel, parameter.name, self.sizes, rng)
             if steering is not None:
                 return rounded(steering, parameter.dtype)
-        array = _random(rng, parameter, self.shape(parameter))
+        array = _random(rng, self.kernel, parameter, self.shape(parameter))
         return array if parameter.kind == "tensor" else array.item()
 
     def _expected_file(self, file: str) -> list[Any]:
@@ -245,17 +246,15 @@ def _importable(folder: Path) -> Iterator[None]:
                 del sys.modules[name]
 
 
-def _random(rng: np.random.Generator, parameter: Parameter, shape: tuple[int, ...]) -> np.ndarray:
+def _random(rng: np.random.Generator, kernel: Kernel, parameter: Parameter, shape: tuple[int, ...]) -> np.ndarray:
     array = filled(parameter.name, shape, parameter.dtype, 0)
     flat = array.reshape(-1)
     for start in range(0, flat.size, _RANDOM_AT_ONCE):
         piece = flat[start : start + _RANDOM_AT_ONCE]
         if parameter.dtype in FLOATS:
             piece[:] = rounded(rng.standard_normal(piece.size), parameter.dtype)
-        elif parameter.dtype in INT8:  # every bit, since they hold packed values more often than indices
-            piece[:] = rng.integers(*integer_limits(parameter.dtype), size=piece.size, endpoint=True)
         else:
-            piece[:] = rng.integers(2 if parameter.dtype == "bool" else 8, size=piece.size)
+            piece[:] = rng.integers(*random_range(kernel, parameter), size=piece.size, endpoint=True)
     return array
 
 
