@@ -5,6 +5,7 @@ A place jumps when a rounding changes, so places are searched for only among sma
 
 import math
 import re
+from dataclasses import replace
 
 import numpy as np
 
@@ -62,7 +63,10 @@ class RandomScans(RandomKernel):
         rng, axes = self.rng, _axes(source)
         name, gate = rng.choice(list(axes)), self.operand(axes, self.some(axes))
         gate = rng.choice((f"sigmoid({gate} + 2)", f"tanh({gate})", "0.9", f"where({name} % 7 == 0, 0, 0.99)"))
-        self.define({n: axes[n] for n in self.shuffled(axes)}, f"scan({name}, {gate}, {self.term(source)})", 8)
+        order, term = self.shuffled(axes), self.term(source)
+        if gate.startswith("where"):  # a masked source is infinite, and what a gate of 0 makes of that is unspecified
+            term = f"maximum(minimum({term}, 9), -9)"
+        self.define({n: axes[n] for n in order}, f"scan({name}, {gate}, {term})", 8)
 
     def nested(self, source):
         """A scan inside a reduction or a softmax along the same axis, or of one."""
@@ -95,8 +99,8 @@ class RandomScans(RandomKernel):
 
     def integers(self, *shape):
         tensor = self.input(*shape, dtype=self.rng.choice((self.dtype, self.dtype, self.dtype, "i64", "bool")))
-        self.integer_ranges[tensor.name] = (-3, 4) if self.rng.random() < 0.5 else (-100, 100)
-        return tensor
+        self.integer_ranges[tensor.name] = (-3, 4) if (small := self.rng.random() < 0.5) else (-100, 100)
+        return tensor if small else replace(tensor, scale=100)
 
     def counted(self, source):
         counts = self.integers(*source.shape)
