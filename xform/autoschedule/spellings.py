@@ -1,5 +1,6 @@
 """Redraws the lines between statements, so that what the schedulers see does not depend on how a kernel is spelled."""
 
+import math
 from dataclasses import replace
 
 from xform.autoschedule import table
@@ -34,6 +35,9 @@ def respell(writer: Writer) -> list[str]:
     ]
     if gates and writer.attempt("extract", *gates):
         lines.append(f"auto extracts the products inside {', '.join(gates)}")
+    for statement in _open(writer.program):
+        if _has_long_terms(everything, statement) and writer.attempt("extract", statement.name, terms=True):
+            lines.append(f"auto extracts the terms of {statement.name}")
     return lines
 
 
@@ -125,6 +129,16 @@ def _totals_rows_of_one_pass(program: Program, statement: Statement) -> bool:
             if found and not found.weighted and _adds_a_reduction(program, terms, found):
                 return True
     return False
+
+
+def _has_long_terms(group: Group, statement: Statement) -> bool:
+    """Whether it has few results and a reduction in each term, whose axes no step could tile where it stands."""
+    form, lengths = form_of(statement), group.lengths(statement)
+    inside = (part for part in form.parts if not form.summed.isdisjoint(form.spans[part.name]))
+    nested = max((math.prod(lengths[axis] for axis in part.own) for part in inside), default=1)
+    long = nested > 1 and nested * group.count(axis.extent for axis in form.reduced) > table.LONGEST_SERIAL_WORK
+    few = group.count(axis.extent for axis in form.axes) < table.RESIDENT_BLOCKS * group.target.sms
+    return long and few and not products_of(group, [statement])
 
 
 def _searches_a_product(group: Group, statement: Statement) -> bool:
