@@ -11,7 +11,7 @@ import numpy as np
 
 from xform.backends.numpy.values import rounded
 from xform.errors import XformError, suggest
-from xform.ir.dtypes import DTYPES, FLOATS, integer_limits
+from xform.ir.dtypes import DTYPES, FLOATS, FP8, INT8, integer_limits
 from xform.ir.kernel import Kernel, Parameter
 from xform.runtime.frameworks import Described, describe, framework_of
 from xform.syntax import bind_sizes, check_sizes
@@ -69,9 +69,9 @@ def checked_sizes(kernel: Kernel, signature: Sequence[Any]) -> dict[str, int]:
         if dtype != parameter.dtype:
             declared = f"{parameter.name} is declared {parameter.dtype}[{', '.join(map(str, parameter.shape))}]"
             wanted, found = DTYPES[parameter.dtype].numpy, DTYPES[dtype].numpy if dtype in DTYPES else dtype
-            raise XformError(
-                f"{declared}, but the array's dtype is {found}; convert it to {wanted}", parameter.position
-            )
+            raw = dtype in INT8 and parameter.dtype in FP8
+            advice = f"if those bytes are its bits, .view them as {wanted}" if raw else f"convert it to {wanted}"
+            raise XformError(f"{declared}, but the array's dtype is {found}; {advice}", parameter.position)
         shapes[parameter.name] = tuple(shape)
     sizes = bind_sizes(kernel, shapes, given)
     check_sizes(kernel, sizes)
