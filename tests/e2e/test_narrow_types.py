@@ -214,3 +214,17 @@ def test_auto_reaches_the_tuned_code_once_the_rounding_is_asked_for(name, sizes,
         script.compile(name, each, "sm_90", "numpy").source_for(sized(sizes)) for each in ("asks", "hopper")
     )
     assert asked == tuned
+
+
+@pytest.mark.parametrize("target", ["sm_90", "gfx942"])
+def test_every_shared_exponent_is_an_exact_power_of_2(target):
+    text = kernel("(E: u8[N]) -> (Y: f32[N])", "Y[n] = 2.0 ** (E[n] - 150)")
+    compiled, exponents = xform.loads(text).compile(target=target, backend="sim"), np.arange(256, dtype=np.uint8)
+    assert np.array_equal(compiled(exponents), np.ldexp(1.0, np.arange(256) - 150).astype(np.float32))
+
+
+def test_bytes_for_fp8_are_told_to_be_viewed():
+    compiled = xform.loads(kernel("(X: f8e4m3[N]) -> (Y: f32[N])", "Y[n] = X[n]")).compile(backend="numpy")
+    with pytest.raises(xform.XformError, match=r"\.view them as float8_e4m3fn"):
+        compiled(np.zeros(4, np.uint8))
+    assert compiled(np.full(4, 0x38, np.uint8).view(E4M3)).tolist() == [1] * 4

@@ -9,7 +9,7 @@ from xform.autoschedule import table
 from xform.autoschedule.chains import Axes, schedule_chain
 from xform.autoschedule.group import Declined, Group, reduces
 from xform.autoschedule.inlining import quantises
-from xform.autoschedule.narrow_tiles import SCALED_STEP, streamed, tables
+from xform.autoschedule.narrow_tiles import SCALED_STEP, fills_words, streamed, tables
 from xform.autoschedule.product_tiles import block_sizes, tilings, usable_tilings
 from xform.autoschedule.products import (
     Product,
@@ -188,10 +188,13 @@ def _side_by_side(
         writer.make_online(s for s in now.statements if now.reduced(s) and not s.places and s.name != host)
     writer.fuse(now.others(main.statement), None, host)
     scales = [read for product in mains for read in product.scales if tiling.scales]
-    if step <= SCALED_STEP:  # one step's scales are too few bytes of a row for cp.async, but a piece's are enough
+    if step <= SCALED_STEP and not fills_words(now, scales, step):  # a whole piece's scales are enough for cp.async
         writer.stage(inputs_behind(now, scales if tiling.piece else []), None, host)
         scales = []
-    writer.stage([read.tensor for product in mains for read in tables(now, product)], None, host)
+    looked_up = [read for product in mains for read in tables(now, product)]
+    moving = [read for read in looked_up if any(at.names & {*main.summed} for at in read.subscripts[:-1])]
+    writer.stage([read.tensor for read in looked_up if read not in moving], None, host)
+    writer.stage([read.tensor for read in moving], loop, host)
     writer.stage(inputs_behind(now, [*(read for p in mains for read in streamed(now, p)), *scales]), loop, host)
     _finish(writer, group, host, [loop], tiling)
 

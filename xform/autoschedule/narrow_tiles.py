@@ -1,12 +1,13 @@
 """Adapts the table's tiles, which are for 16-bit operands, to products of other types and to unpacked weights."""
 
+import math
 from dataclasses import replace
 
 from xform.autoschedule import table
 from xform.autoschedule.group import Group
-from xform.autoschedule.products import Product, products_of
+from xform.autoschedule.products import Product, is_aligned, products_of
 from xform.autoschedule.table import Tiling
-from xform.ir.dtypes import FP8, INT8, TF32
+from xform.ir.dtypes import FP8, INT8, TF32, WORD_BYTES
 from xform.ir.expr import Read
 from xform.ir.index import Index
 from xform.resolve.lookups import is_lookup
@@ -20,12 +21,18 @@ SCALED_STEP = 128  # the usual block of terms; each shorter step would be scaled
 def streamed(group: Group, product: Product) -> list[Read]:
     """The operands, with the codes in place of each table that they are looked up in."""
     looked_up = tables(group, product)
-    return [each for read in product.operands for each in (read.reads()[1:] if read in looked_up else [read])]
+    return [each for read in product.operands for each in (read.subscript_reads() if read in looked_up else [read])]
 
 
 def tables(group: Group, product: Product) -> list[Read]:
     inputs, tensors = group.inputs(product.operands if product.dtype else ()), group.program.source.tensors
-    return [read for read in inputs if is_lookup(read, tensors[read.tensor].shape)]
+    return [read for read in inputs if is_lookup(read, tensors[read.tensor].shape) and _is_shared(read, product)]
+
+
+def _is_shared(table: Read, product: Product) -> bool:
+    """Whether several codes pick from each of its rows."""
+    axes = table.subscripts[-1].names & {*product.rows, *product.columns, *product.summed}
+    return bool(axes - {at.name for at in table.subscripts})
 
 
 def for_operands(group: Group, product: Product, rows: list[Tiling], terms: int) -> list[Tiling]:
@@ -36,13 +43,40 @@ def for_operands(group: Group, product: Product, rows: list[Tiling], terms: int)
         rows = [replace(row, step=row.step * 2) for row in rows]  # the same bytes
     interval = native[0].longest_sum if native and product.use and product.use.promoted else None
     if product.scale is not None or (product.part.value.dtype == "i64" and not native):
-        rows = [row for row in map(_with_more_warps, rows) if accumulators(group, row) <= _SCALED_ACCUMULATORS]
-        rows = [replace(row, step=max(row.step, SCALED_STEP)) for row in rows]
-        rows = [replace(row, cluster=2) if row.warp_specialised and row.columns >= 128 else row for row in rows]
+        rows = [_scaled(group, product, row) for row in map(_with_more_warps, rows) if _has_room(group, product, row)]
     elif interval and terms > interval:
         rows = [row for row in rows if accumulators(group, row) <= _ACCUMULATORS]
         rows = [replace(row, interval=interval, unroll=4) for row in rows]
     return [_weights_as_rows(row) for row in rows] if product.unpacked is product.second else rows
+
+
+def _has_room(group: Group, product: Product, row: Tiling) -> bool:
+    """For a partial sum beside the total, which takes two registers if it is an integer."""
+    crowded = product.part.value.dtype == "i64" and (product.scale is not None or not row.warp_specialised)
+    return accumulators(group, row) <= _SCALED_ACCUMULATORS // (2 if crowded else 1)
+
+
+def _scaled(group: Group, product: Product, row: Tiling) -> Tiling:
+    """Scales are staged where they can be: each that a thread loads holds an address and a predicate throughout."""
+    # A warp that loads its own operands spills if a step has many blocks of terms.
+    halved = not row.warp_specialised and fills_words(group, product.scales, SCALED_STEP // 2)
+    step = SCALED_STEP // 2 if halved else max(row.step, SCALED_STEP)
+    cluster = 2 if row.warp_specialised and row.columns >= 128 else row.cluster
+    return replace(row, step=step, scales=fills_words(group, product.scales, SCALED_STEP), cluster=cluster)
+
+
+def _block(scale: Read) -> float:
+    """The terms that share it, if its tensor's last axis counts such blocks."""
+    atom = scale.subscripts[-1].atom if scale.subscripts else None
+    return (atom.args[1].value if atom and atom.kind == "div" else None) or math.inf
+
+
+def fills_words(group: Group, scales: list[Read], step: int) -> bool:
+    """Whether a step has several of each of these scales, and enough bytes of them for an asynchronous copy."""
+    return bool(scales) and all(
+        step // _block(read) >= max(2, WORD_BYTES // group.item_bytes(read.tensor)) and is_aligned(group, read)
+        for read in scales
+    )
 
 
 def for_few_rows(group: Group, product: Product, height: int, width: int) -> list[Tiling]:
@@ -53,7 +87,8 @@ def for_few_rows(group: Group, product: Product, height: int, width: int) -> lis
     rows = [row for row in rows if row.rows == min(each.rows for each in rows)]
     count = sum(other.part.state for other in products_of(group))
     rows = [row for row in rows if row.warps and count * row.columns <= _UNPACKED_ROWS * row.warps[1]] or rows[-1:]
-    packed = any(_is_quotient(at) for read in streamed(group, product) for at in read.subscripts)
+    places = (at for read in streamed(group, product) for at in read.subscripts)
+    packed = any(_is_quotient(at) and at.names & {*product.summed} for at in places)
     rows = [replace(row, step=row.step if packed else row.step // 2, scales=True) for row in rows]
     return [_turned(row) for row in rows] if turned else rows
 

@@ -9,11 +9,12 @@ import numpy as np
 
 from xform.cost.bounds import value_of
 from xform.cost.grid import MOST_PIECES, MOST_SAMPLED, Grid, Rounds
-from xform.cost.instructions import arithmetic, is_masked
+from xform.cost.instructions import arithmetic, has_integer_arithmetic, is_masked
 from xform.cost.matrix import matrix_work
 from xform.cost.occupancy import Occupancy, buffer_bytes, is_outer_product, occupancy, results
 from xform.cost.traffic import Access, dram_bytes
 from xform.integers import ceildiv, round_up
+from xform.ir.contraction import operands_and_scale
 from xform.ir.dtypes import DTYPES
 from xform.ir.expr import Expr, Op, Read
 from xform.ir.nest import Assign, Buffer, For, Launch, LoopMarks, Nest, Node, assigns, walk
@@ -188,7 +189,9 @@ class _Count:
         if assign.matrix:
             self._product(step, assign, box)
             computed = any(self.buffers[read.tensor].space != "shared" for read in assign.value.reads())
-            step.instructions += ordinary * computed
+            step.instructions += ordinary * (
+                computed or any(map(has_integer_arithmetic, operands_and_scale(assign)[:2]))
+            )
             read_later = any(r.tensor == assign.target.tensor for a in assigns(later) for r in a.value.reads())
             step.drains += read_later or computed
             return

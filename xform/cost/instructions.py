@@ -29,7 +29,7 @@ _FUNCTIONS = {
 _SORTED_KEY = 80  # of a topk: about 40 for lists of 8, and 150 for lists of 64
 _APPROXIMATED = {"tanh": (1, 1), "gelu_tanh": (6, 1)}
 _WIDE = {"f64": 2, "i64": 2}  # how many of f32's instructions one is worth
-_UNPACKED = 2  # for each bit field that becomes a tensor core's operand
+_UNPACKED, _LOOKED_UP = 2, 4  # for each bit field that becomes a tensor core's operand: itself, or through a table
 _FOLDED = 0.5  # a constant factor is as often as not a part of another instruction; a cast does two values at once
 
 
@@ -58,8 +58,9 @@ def arithmetic(assign: Assign, extents: Mapping[str, int], threads: int, approxi
     value = assign.value
     fused = assign.combine == SUM and isinstance(value, Op) and value.name == "mul"
     for root in operands_and_scale(assign)[:2] if assign.matrix else value.children() if fused else (value,):
-        if assign.matrix and any(isinstance(node, Op) and node.dtype == "i64" for node in root.walk()):
-            ordinary += _UNPACKED * count(root.variables() & frozenset(extents))
+        if assign.matrix and has_integer_arithmetic(root):
+            looks_up = any(read.subscript_reads() for read in root.reads())
+            ordinary += (_LOOKED_UP if looks_up else _UNPACKED) * count(root.variables() & frozenset(extents))
         else:
             visit(root)
     if not assign.matrix and (assign.combine or isinstance(value, Const)):
@@ -67,6 +68,10 @@ def arithmetic(assign: Assign, extents: Mapping[str, int], threads: int, approxi
     if assign.combine == KEEP_LARGEST:
         ordinary += count(frozenset(extents)) * _SORTED_KEY
     return ordinary, special
+
+
+def has_integer_arithmetic(operand: Expr) -> bool:
+    return any(isinstance(node, Op) and node.dtype == "i64" for node in operand.walk())
 
 
 def is_masked(value: Expr) -> bool:

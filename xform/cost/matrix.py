@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
+from xform.cost.instructions import has_integer_arithmetic
 from xform.integers import round_up
 from xform.ir.contraction import operands_and_scale
 from xform.ir.dtypes import DTYPES, TF32
@@ -36,7 +37,11 @@ def matrix_work(
     rows = target.instructions_for(*types) or target.instructions_for("f16")
     rows = [row for row in rows if use.instruction in (None, row.name)] or rows
     warps = use.warps or (threads // target.lanes, 1)
-    if m <= rows[0].m // 2 < n and (not use.warps or warps[0] == 1):  # lowering gives the longer side the rows
+    # Lowering gives the instruction's rows to the longer side, or to unpacked weights, which must be in registers.
+    unpacked = (
+        rows[0].asynchronous and has_integer_arithmetic(factors[1]) and warps[1] % rows[0].warps == 0 and n >= rows[0].m
+    )
+    if (m <= rows[0].m // 2 < n or unpacked) and (not use.warps or warps[0] == 1):
         m, n, warps, stored = n, m, (max(warps), 1), stored[::-1]
     row = next((row for row in rows if warps[0] % row.warps == 0), rows[0])
     m, n, k = round_up(m, row.m * warps[0] // row.warps), round_up(n, row.n * warps[1]), round_up(k, row.k)

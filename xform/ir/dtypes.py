@@ -74,6 +74,7 @@ INTEGERS = tuple(name for name, dtype in DTYPES.items() if dtype.kind == "intege
 HALVES = tuple(name for name in FLOATS if DTYPES[name].bits == 16)
 FP8 = tuple(name for name in FLOATS if DTYPES[name].bits == 8)
 INT8 = tuple(name for name in INTEGERS if DTYPES[name].bits == 8)
+WORD_BYTES = 4  # of a register, and the least that an asynchronous copy moves
 PACKED = HALVES + FP8 + INT8  # several share a register
 
 

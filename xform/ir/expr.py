@@ -135,6 +135,9 @@ class Read(Expr):
     def with_indices(self, indices: tuple[Index, ...]) -> Expr:
         return Read(self.tensor, indices, self.dtype, self.position)
 
+    def subscript_reads(self) -> list[Read]:
+        return self.reads()[1:]
+
 
 @dataclass(frozen=True)
 class Cast(Expr):

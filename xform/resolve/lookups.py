@@ -13,4 +13,4 @@ def is_lookup(read: Read, shape: Sequence[Index]) -> bool:
     """`shape` is that of the tensor which it reads."""
     if not shape or not read.subscripts[-1].mentions_data or any(at.mentions_data for at in read.subscripts[:-1]):
         return False
-    return shape[-1].interval[1] <= (_LONGEST_OF_MANY if shape[1:] else _LONGEST_TABLE) and len(read.reads()) > 1
+    return shape[-1].interval[1] <= (_LONGEST_OF_MANY if shape[1:] else _LONGEST_TABLE) and bool(read.subscript_reads())

@@ -43,7 +43,7 @@ def _is_box(draft: Draft, work: Work, read: Read, scope: Scope) -> bool:
     """Whether a box of the tensor suits the reader better than a copy in the reader's own axes."""
     if any(inner.tensor in draft.private for inner in read.reads()):
         return True
-    if read not in work.views and is_lookup(read, draft.source.tensors[read.tensor].shape):
+    if read not in work.views and _is_small_table(draft, work, read, scope):
         return True
     if read in work.views or any(map(reads_data, read.subscripts)):
         return False
@@ -69,6 +69,17 @@ def _is_box(draft: Draft, work: Work, read: Read, scope: Scope) -> bool:
         is_digit = index.atom is not None and index.atom.kind == "mod" and index.names <= own | draft.sizes
         used += set() if is_digit else own & slopes.keys()
     return len(used) == len(set(used)) and not (work.assign.matrix and _padding(draft, work, read))
+
+
+def _is_small_table(draft: Draft, work: Work, read: Read, scope: Scope) -> bool:
+    """Whether it is a lookup whose tables are no larger than a copy of each entry that it picks."""
+    shape, running = draft.source.tensors[read.tensor].shape, work.running(scope)
+    if not is_lookup(read, shape):
+        return False
+    (region,) = regions(draft, scope, [Access(work, read, read.subscripts)], shape)
+    entries = ix.product(reach.extent for reach in region.ranges).value
+    picked = ix.product(running[name] for name in read.variables() & running.keys())
+    return entries is not None and entries <= picked.interval[1]
 
 
 def _is_unpacked(work: Work, read: Read) -> bool:

@@ -29,7 +29,7 @@ def _has_shared_codes(out: Writer, read: Read) -> bool:
 
 
 def _load(out: Writer, read: Read, layout: Layout, guards: Sequence[Index]) -> RegisterArray:
-    inner = list(dict.fromkeys(read.reads()[1:]))
+    inner = list(dict.fromkeys(read.subscript_reads()))
     codes: dict[Read, RegisterArray | SharedElements] = {**load_quotients(out, inner, layout, guards)}
     for code in (code for code in inner if code not in codes):
         codes[code] = tile = temporary(out, code, layout)

@@ -10,6 +10,7 @@ from xform.ir.expr import Cast, Const, Expr, IndexValue, Op, Read, as_guards, op
 from xform.ir.index import Index
 from xform.ir.nest import Assign
 from xform.lower.analysis.access import copied
+from xform.lower.analysis.small_integers import fits
 from xform.lower.codegen.conditions import against_limits, is_bounded, settled
 from xform.lower.codegen.lookups import load_lookups
 from xform.lower.codegen.packed import packed_pair, two_halves
@@ -195,13 +196,16 @@ def _compute(
     order = result.fragment.order
     paired = result.axes[order[0][0]] if result.dtype in HALVES + FP8 and order and order[0][1] % 2 == 0 else None
     box, step = _box(layout, paired), 2 if paired else 1
+    byte = None if assign.combine else _unsaturated(out, assign.value, result.dtype)
 
     def value_at(slot: Index) -> Expr:
         if paired and interleaved:
             numbers, run = box.numbers(slot), layout[paired].run
             number = numbers[paired]
             slot = box.slot(numbers | {paired: number // run * run + number % 2 * (run // 2) + number % run // 2})
-        value = _element(out, assign.value, box, slot, sources)
+        if byte is not None:
+            return Call("xf_byte", (_element(out, byte, box, slot, sources),), dtype=result.dtype)
+        value = _element(out, assign.value, box, slot, sources, bool(paired))
         if not assign.combine:
             return value
         at = box.coordinates(out.thread, slot)
@@ -219,6 +223,12 @@ def _compute(
             out.add(Set(register, _narrowed(values[0], result.dtype)))
 
 
+def _unsaturated(out: Writer, value: Expr, dtype: str) -> Expr | None:
+    """The integer, if it is computed and always fits the 8-bit type that it is stored in."""
+    whole = value.value if isinstance(value, Cast) and value.to == dtype else value
+    return whole if dtype in INT8 and isinstance(whole, Op) and fits(out.ir, whole, dtype) else None
+
+
 def _write_atomics(out: Writer, assign: Assign, layout: Layout, sources: Sources, guards: list[Index]) -> None:
     assert assign.combine and assign.combine.atomic
     box = _box(layout)
@@ -228,7 +238,8 @@ def _write_atomics(out: Writer, assign: Assign, layout: Layout, sources: Sources
         out.call(assign.combine.atomic, base, where, value, condition)
 
 
-def _element(out: Writer, value: Expr, box: RegisterArray, slot: Index, sources: Sources) -> Expr:
+def _element(out: Writer, value: Expr, box: RegisterArray, slot: Index, sources: Sources, paired: bool = False) -> Expr:
+    """`paired`: it is one of two in a word, whose conversions `packed_pair` chooses."""
     numbers, at = box.numbers(slot), box.coordinates(out.thread, slot)
     layout = {axis: axis_layout for axis, axis_layout in zip(box.axes, box.fragment.layouts, strict=True) if axis}
 
@@ -237,6 +248,9 @@ def _element(out: Writer, value: Expr, box: RegisterArray, slot: Index, sources:
             return widen(sources[node].element(numbers))
         if isinstance(node, IndexValue):
             return IndexValue(with_data(out, node.index.substitute(at)))
+        match node:  # AMD takes ten instructions to convert 64 bits
+            case Cast(Op() as integer, "f32") if not paired and integer.reads() and fits(out.ir, integer, "i32"):
+                return Cast(Call("int", (lowered(integer),), dtype="i32"), "f32")
         if node.dtype == "bool" and (found := as_guards(node))[1] and all(map(is_bounded, found[0])):
             return against_limits(out, found[0], layout, at)
         return node.with_children(tuple(map(lowered, node.children())))
@@ -261,7 +275,7 @@ def _bits(value: Expr, dtype: str) -> Expr | None:
 
 
 def _narrowed(value: Expr, dtype: str) -> Expr:
-    if dtype in PACKED:
+    if dtype in PACKED and value.dtype != dtype:
         value = value.value if isinstance(value, Cast) and value.to == dtype in INT8 else _unrounded(value, dtype)
         wide = "i64" if dtype in INT8 else "f64"
         real = value if value.dtype in ("f32", "f64", wide) else Cast(value, wide)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from xform.ir import index as ix
-from xform.ir.dtypes import INTEGERS
+from xform.ir.dtypes import INTEGERS, WORD_BYTES
 from xform.ir.expr import Expr, Read
 from xform.ir.index import Index
 from xform.lower.analysis.access import contiguous
@@ -14,7 +14,6 @@ from xform.lower.codegen.writer import Writer
 from xform.lower.ir.thread import Call, Symbol
 from xform.targets.layout import AxisLayout, Layout, Mode
 
-_WORD_BYTES = 4
 _LONG_RUN = 16  # shorter runs of floats are served by windows
 
 
@@ -30,14 +29,14 @@ class SharedElements:
     whole_words: bool  # the lanes that share a word all load it, and each picks its own byte
 
     def element(self, numbers: Mapping[str, Index]) -> Expr:
-        group = _WORD_BYTES if self.whole_words else 1
+        group = WORD_BYTES if self.whole_words else 1
         coarse = self.held.fragment.layouts[self.held.axes.index(self.axis)]
         number = numbers[self.axis] // (self.layout.registers * group // coarse.registers) * group
         register = self.held.element({**numbers, self.axis: number})
         if not self.whole_words:
             return register
-        byte = self.layout.coordinate(self.thread, numbers[self.axis]) // self.divisor % _WORD_BYTES
-        word = Call("xf_word", (Symbol(register.array), register.slot), (_WORD_BYTES,), "u32")
+        byte = self.layout.coordinate(self.thread, numbers[self.axis]) // self.divisor % WORD_BYTES
+        word = Call("xf_word", (Symbol(register.array), register.slot), (WORD_BYTES,), "u32")
         return Call("xf_byte_at", (word, byte * 8), dtype=register.dtype)
 
 
@@ -60,11 +59,11 @@ def _load(out: Writer, read: Read, layout: Layout, guards: Sequence[Index]) -> S
         assert isinstance(access, Read)
         if coarse is None or "%within" in access.variables() or axis not in access.variables():
             continue
-        words = _divided(coarse, _WORD_BYTES)
-        whole_words = out.ir.item_bytes(read) == 1 and coarse.run < _WORD_BYTES and words is not None
-        whole_words = whole_words and contiguous(out.ir, access, guards, axis, coarse.extent, _WORD_BYTES)
+        words = _divided(coarse, WORD_BYTES)
+        whole_words = out.ir.item_bytes(read) == 1 and coarse.run < WORD_BYTES and words is not None
+        whole_words = whole_words and contiguous(out.ir, access, guards, axis, coarse.extent, WORD_BYTES)
         if whole_words and words is not None:
-            coarse = AxisLayout.of(Mode(_WORD_BYTES), *words.modes)
+            coarse = AxisLayout.of(Mode(WORD_BYTES), *words.modes)
         held = temporary(out, access, {**layout, axis: coarse}, [(axis, None)] if whole_words else ())
         load(out, held, access, guards)
         return SharedElements(held, axis, layout[axis], divisor, out.thread, whole_words)

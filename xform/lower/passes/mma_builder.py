@@ -7,15 +7,15 @@ from xform.errors import XformError, suggest
 from xform.integers import round_up
 from xform.ir import index as ix
 from xform.ir.dtypes import DTYPES, FP8
-from xform.ir.expr import Axis, Cast, Expr, Read, all_nonnegative, op
+from xform.ir.expr import Axis, Cast, Const, Expr, Op, Read, all_nonnegative, op
 from xform.ir.index import Index
-from xform.ir.kernel import Tensor
 from xform.ir.nest import Assign
 from xform.ir.precision import exact_types
 from xform.ir.reducers import SUM
 from xform.lower.analysis.access import VECTOR_BYTES, bounds, copied, implies
 from xform.lower.analysis.patches import in_patches
 from xform.lower.analysis.register_pressure import SPARE_REGISTERS
+from xform.lower.analysis.small_integers import tensors_in
 from xform.lower.ir.launch import WARPGROUP, LaunchIR
 from xform.lower.ir.ops import Body, InterleavedOperand, Map, Mma, Operation, RegroupedOperand
 from xform.lower.ir.rewriter import Rewriter
@@ -100,7 +100,7 @@ class MmaBuilder:
         if self.order.interleaved and layout[k].run == self.order.run:
             kind = InterleavedOperand
         other = self.mnk["n" if role == "m" else "m"]
-        value = _without_idle_cast(ir, value)
+        value = _without_idle_cast(ir, value).rewrite(_masked_last)
         # Guards on rows or columns alone spoil only results that nobody uses.
         reduced = {axis.name for axis in self.assign.reduced}
         spoiling = [g for g in self.assign.guards if g.names & reduced or not g.names & (self.extents.keys() - reduced)]
@@ -220,11 +220,18 @@ def _without_idle_cast(ir: LaunchIR, value: Expr) -> Expr:
     return value
 
 
+def _masked_last(node: Expr) -> Expr:
+    """Fields are converted two at a time only if nothing comes between, such as the test of an expert's number."""
+    match node:
+        case Cast(Op("where", (condition, field, Const(0)), "i64"), "f32"):
+            return op("where", condition, _masked_last(Cast(field, "f32")), Const(0.0, "f32"))
+    return node
+
+
 def _is_small_integer(ir: LaunchIR, factor: Expr) -> bool:
-    tensors = {name: Tensor(name, buffer.dtype, buffer.shape) for name, buffer in ir.buffers.items()}
     match factor:
         case Cast(Cast(integer, "f32") as widened, to) if integer.dtype == "i64":
-            return to in exact_types(widened, tensors)
+            return to in exact_types(widened, tensors_in(ir, factor))
     return False
 
 

@@ -6,7 +6,7 @@ every word of weights. Here a lane takes whole words instead, and the matching r
 
 from dataclasses import dataclass, replace
 
-from xform.ir.dtypes import FP8, INTEGERS
+from xform.ir.dtypes import FP8, INTEGERS, WORD_BYTES
 from xform.ir.expr import Cast, Expr, Read
 from xform.ir.nest import Assign
 from xform.lower.ir.launch import LaunchIR
@@ -15,7 +15,6 @@ from xform.targets.layout import Mode
 
 FEW_COLUMNS = 32  # of a warp; with more, the instructions themselves take longer than the unpacking
 _NARROW_WGMMA = 16  # columns; up to here, mma.sync adds fewer instructions than whole words save
-_WORD_BYTES = 4
 _LONGEST_RUN = 8  # a 16-byte read of the other operand
 
 
@@ -63,7 +62,7 @@ def _terms_in_a_word(ir: LaunchIR, read: Read, k: str) -> int:
     if len(moving) != 1:
         return 0
     divisors = [atom.args[1].value or 0 for atom in moving[0].atoms() if atom.kind == "div" and k in atom.names]
-    elements = _WORD_BYTES // ir.item_bytes(read) if k in read.subscripts[-1].names else 1
+    elements = WORD_BYTES // ir.item_bytes(read) if k in read.subscripts[-1].names else 1
     return elements * max(divisors, default=1)
 
 

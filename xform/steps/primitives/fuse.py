@@ -51,7 +51,7 @@ def _inlined(request: Request, program: Program, statement: Statement) -> Progra
 
     def guarded(node: Expr) -> Expr:
         # Once inlined, a subscript may no longer look like data, yet it can still leave its tensor.
-        gathers = isinstance(node, Read) and any(read.tensor == name for read in node.reads()[1:])
+        gathers = isinstance(node, Read) and any(read.tensor == name for read in node.subscript_reads())
         return (
             in_range(program, node, node)
             if gathers and isinstance(node, Read) and node.tensor in program.statements
