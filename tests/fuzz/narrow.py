@@ -29,7 +29,9 @@ _FLAT_TILES = ((16, 64, (1, 4)), (8, 128, (1, 8)), (16, 128, (1, 4)), (24, 64, (
 
 def check(seed, backend):
     rng = random.Random(seed)
-    if seed % 4:
+    if seed % 16 == 15:
+        _quantiser(rng).check(backend)
+    elif seed % 4:
         _product(rng).check(backend)
     else:
         _check_bits(rng, backend)
@@ -76,16 +78,30 @@ def _product(rng):
         return f"{name}[{', '.join(point)}]"
 
     def scale(name, side):
-        return read(name, rng.choice(["f32", half]), side, f"K // {group}", f"k // {group}")
+        dtype = rng.choice(["f32", "f32", half, half, "u8"])
+        stored = read(name, dtype, side, f"K // {group}", f"k // {group}")
+        return rng.choice(["2.0 ** ({} - 127)", "exp2({} - 127)"]).format(stored) if dtype == "u8" else stored
 
     half = rng.choice(_HALVES)
-    factors.append(read("A", half if family == "weights" else rng.choice(types), "m"))
+    bytes_too = family == "weights" and rng.random() < 0.15
+    factors.append(read("A", "i8" if bytes_too else half if family == "weights" else rng.choice(types), "m"))
     scaled = family != "tf32" and rng.random() < 0.6
     if family == "weights":
         dtype, count, form = rng.choice(_PACKINGS)
-        word = read("B", dtype, "n", *([f"K // {count}", f"k // {count}"] if count > 1 else []))
-        weight = form.format(word=word, at=f"k % {count}")
-        if scaled and rng.random() < 0.3:
+        if count > 1 and rng.random() < 0.2:  # in blocks, as GGUF has them
+            word = read("B", dtype, "n", f"K // 32, {32 // count}", f"k // 32, k % {32 // count}")
+            weight = form.format(word=word, at=f"k % 32 // {32 // count}")
+        else:
+            word = read("B", dtype, "n", *([f"K // {count}", f"k // {count}"] if count > 1 else []))
+            weight = form.format(word=word, at=f"k % {count}")
+        if dtype not in _FP8 and bytes_too:
+            weight = f"i8(({weight}) * {rng.choice([1, 3, 20])})"
+        elif dtype not in _FP8 and rng.random() < 0.25:  # a code outside its table gives 0
+            owners = [("", "")] * 2 + [("N, ", "n, "), ("K, ", "k, "), (f"N, K // {group}, ", f"n, k // {group}, ")]
+            extents, owner = rng.choice(owners)
+            parameters.append(f"Table: {half}[{extents}{rng.choice([4, 12, 16, 256])}]")
+            weight = f"Table[{owner}{weight}]"
+        elif scaled and rng.random() < 0.3:
             weight = f"({weight}) - ({read('Z', 'u8', 'n', f'K // {group}', f'k // {group}')} & 15)"
             weight = weight if dtype not in _FP8 else word
         rounded = scaled and rng.random() < 0.4
@@ -111,6 +127,23 @@ def _product(rng):
     if family != "tf32" and rng.random() < 0.4:
         return Scheduled(text, sizes, target)
     return Scheduled(text, sizes, target, ["fuse W"] * len(lines) + _steps(rng, family, target), auto=False)
+
+
+def _quantiser(rng):
+    """Blocks of a matrix with a scale each, under tiles that may or may not hold whole blocks."""
+    rows, columns, dtype = rng.choice([1, 1, 4, 16]), rng.choice([8, 32, 128]), rng.choice([*_FP8, "i8"])
+    text = kernel(
+        f"(X: {rng.choice(_HALVES)}[M, N]) -> (Y: {dtype}[M, N], S: f32[M // {rows}, N // {columns}])",
+        f"S[i, j] = max((m < {rows}, n < {columns}), abs(X[{rows} * i + m, {columns} * j + n])) / 100",
+        f"Y[m, n] = X[m, n] / S[m // {rows}, n // {columns}]",
+    )
+    sizes, target = f"M={rows * rng.choice([1, 3, 9])} N={columns * rng.choice([1, 3, 5])}", rng.choice(TARGETS)
+    if rng.random() < 0.3:
+        return Scheduled(text, sizes, target)
+    outer, inner = rng.choice([32, 96, 128, 256]), rng.random() < 0.5
+    steps = [f"tile Y m={rng.choice([2, 16, 24])} n={outer} on=blocks"]
+    steps += [f"tile Y n={min(rng.choice([16, 64, 128]), outer)}"] * inner
+    return Scheduled(text, sizes, target, [*steps, f"fuse S at=Y.n{'.2' * inner}"], auto=False)
 
 
 def _steps(rng, family, target):

@@ -31,6 +31,7 @@ def recipes(group: Group) -> Iterator[Recipe]:
     if not (broadcasts or second_pass or (composite and not host.online)):
         raise Declined("no reduction's result goes back over the elements that it came from")
     grains = {axis.name: grain for axis in form.axes if (grain := group.grain(host, axis.name)) is not None}
+    grains |= _longer_run(group, host, grains)
     rows = trips(group.lengths(host), {axis: group.length(grain) for axis, grain in grains.items()})
     row = max(_points(group, statement) for statement in (host, *group.producers(host))) // rows
     at_once = math.prod(row_tile(group, host, grains, row).values())
@@ -42,6 +43,16 @@ def recipes(group: Group) -> Iterator[Recipe]:
     if row <= table.LONGEST_HELD_ROW and not host.online:
         yield partial(_held, group, host.name, grains, row)
     yield partial(_streamed, group, host.name, grains)
+
+
+def _longer_run(group: Group, host: Statement, grains: dict[str, Index]) -> dict[str, Index]:
+    """Short groups that lie along memory, such as those that share a scale, are taken several at once."""
+    reads = reads_of(group, host)
+    for axis in memory_order(group, reads, form_of(host).axes)[:1]:
+        if axis in grains and (length := grains[axis].value or 1) > 1:
+            run = min(table.SHORTEST_RUN_BYTES // widest_item(group, reads, group.kept), group.lengths(host)[axis])
+            return {axis: grains[axis] * power_below(run // length)}
+    return {}
 
 
 def _points(group: Group, statement: Statement) -> int:
@@ -110,7 +121,7 @@ def row_inputs(group: Group, host: Statement, sizes: dict[str, int]) -> tuple[li
         for value in (*(part.value for part in form.parts), form.result):
             passes.update({read.tensor for read in group.inputs(value.reads())})
     reads = [read for read in reads_of(group, host) if read.subscripts]
-    subscripts = {inner.tensor for read in reads for inner in read.reads()[1:]}
+    subscripts = {inner.tensor for read in reads for inner in read.subscript_reads()}
     along_rows = [r for r in reads if r.tensor not in subscripts and any(at.name not in sizes for at in r.subscripts)]
     moving = sorted({read.tensor for read in along_rows if not sizes or not read.variables().isdisjoint(sizes)})
     common = list(dict.fromkeys(read.tensor for read in along_rows if read.tensor not in moving))

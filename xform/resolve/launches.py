@@ -255,7 +255,8 @@ class _Builder:
             levels = [level for level in member.levels if level.scope.holds(scope)]
             if levels[-1].scope is scope:
                 ranges = {levels[-1].box[tiling.axis] for level in levels for tiling in level.tilings}
-                if len(tiled) == len(ranges) and set(tiled) == ranges:
+                followed = [next((tile for tile in ranges if own.follows(tile)), None) for own in tiled]
+                if len(followed) == len(ranges) and set(followed) == ranges:
                     return True
         return False
 

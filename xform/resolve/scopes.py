@@ -31,6 +31,17 @@ class Range:
         limits = self.limits if self.extent % size == 0 or end in self.limits else (*self.limits, end)
         return Range(self.offset + var * size, size, limits)
 
+    def follows(self, tile: Range) -> bool:
+        """Whether it passes over its axis once as `tile` does over its own, as a block's scale follows the block."""
+        if self == tile:
+            return True
+        overruns = self.limits[1:] or tile.limits[1:]  # an enclosing tile, which may end inside a block
+        if overruns or not (self.extent.value and tile.extent.value):
+            return False
+        run = tile.extent.value // self.extent.value
+        same_pace = self.offset * run == tile.offset and self.extent * run == tile.extent
+        return same_pace and ix.nonnegative(tile.limits[0] + run - 1 - self.limits[0] * run)
+
     def position(self, name: str) -> Index:
         return self.offset + ix.counter(name, self.extent)
 
