@@ -243,6 +243,16 @@ def test_one_output_that_cancels_still_passes_its_rounding():
     assert all(judged(text, f"M=1, N=1, K=64) seed=({seed}") for seed in range(40))
 
 
+def test_sums_that_cancel_for_every_input_pass_their_rounding():
+    text = "kernel k(X: f32[N]) -> (Y: f32) {\n A = sum(n, X[n])\n B = sum(n, X[n])\n Y = A - B\n}"
+    script = loads(f"{text}\ntest k(N=50)")
+    compiled = script.compile(backend="numpy")
+    problem = Problem(compiled.kernel, script.file.tests[0], Path())
+    total, nest = problem.arguments["X"].sum(), compiled.nest(problem.sizes)
+    assert agree(compare(problem, nest, {"Y": np.array(np.spacing(total))}))
+    assert not agree(compare(problem, nest, {"Y": np.array(total * 1e-5)}))
+
+
 def test_rounding_that_the_schedule_did_not_ask_for_fails():
     def narrowed(arguments):
         arguments["X"][...] = rounded(arguments["X"], "f16")

@@ -6,7 +6,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,8 +16,9 @@ import numpy as np
 from xform.backends import reference
 from xform.backends.numpy.values import NUMPY_TYPES, filled, rounded, type_name
 from xform.errors import XformError, suggest
-from xform.ir.dtypes import FLOATS, INT8, INTEGERS
-from xform.ir.kernel import Kernel, Parameter, Tensor
+from xform.ir.dtypes import DTYPES, FLOATS, INT8, INTEGERS
+from xform.ir.expr import Const, Reduce, op
+from xform.ir.kernel import Definition, Kernel, Parameter, Tensor
 from xform.runtime.arguments import checked_sizes, sort_arguments
 from xform.runtime.type_choice import instance_for
 from xform.syntax import bind_sizes, check_sizes
@@ -108,7 +109,8 @@ class Problem:
             for _ in range(_NUDGES):
                 wide = {name: self.arguments[name].astype(np.float64) for name in floats}
                 nudged = {name: x * (1 + rng.uniform(-unit, unit, x.shape)) for name, x in wide.items()}
-                moves.append(reference.evaluate(self.kernel, self.arguments | nudged, self.sizes))
+                kernel = replace(self.kernel, definitions=tuple(_nudged(d, rng) for d in self.kernel.definitions))
+                moves.append(reference.evaluate(kernel, self.arguments | nudged, self.sizes))
             self._sensitivities[unit] = {
                 name: _typical_distance([moved[name] for moved in moves], exact)
                 for name, exact in self.unscheduled.items()
@@ -262,6 +264,15 @@ def _widened(value: Any, parameter: Parameter) -> Any:
     """A copy, so that a reference that works in place harms nothing."""
     wide = np.float64 if parameter.dtype in FLOATS else np.int64 if parameter.dtype in INT8 else None
     return np.array(value, wide) if parameter.kind == "tensor" else value
+
+
+def _nudged(definition: Definition, rng: np.random.Generator) -> Definition:
+    """A sum moves by a rounding of its own, since two that are equal for any input may still be added differently."""
+    value = definition.value
+    if not isinstance(value, Reduce) or value.name != "sum" or value.dtype not in FLOATS:
+        return definition
+    unit = DTYPES[value.dtype].unit_roundoff
+    return replace(definition, value=op("mul", value, Const(1 + rng.uniform(-unit, unit), value.dtype)))
 
 
 def _typical_distance(samples: list[np.ndarray], exact: np.ndarray) -> float:
