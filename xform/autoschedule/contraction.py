@@ -28,7 +28,9 @@ from xform.autoschedule.scheduler import Recipe, Scheduler
 from xform.autoschedule.table import Tiling
 from xform.autoschedule.writer import Writer
 from xform.ir.expand import form_of
+from xform.ir.expr import Expr
 from xform.ir.index import Index
+from xform.ir.program import Statement
 
 _MOST_SIDE_BY_SIDE = 4
 _TALLEST = 128  # rows of a usual tile
@@ -75,8 +77,7 @@ def _quantised_again(group: Group, product: Product) -> str | None:
         return None
     for factor, others in (product.first, product.columns), (product.second, product.rows):
         if group.features(product.statement, others) > table.LONGEST_WHOLE_AXIS:
-            direct = [s for s in group.statements if any(read.tensor == s.name for read in factor.reads())]
-            for statement in (each for s in direct for each in (s, *group.producers(s))):
+            for statement in _behind(group, factor):
                 if quantises(group.program, statement) and not statement.places:
                     return statement.name
     return None
@@ -109,10 +110,14 @@ def _feeders(group: Group, product: Product) -> list[Product]:
     """The products that its factors are computed from."""
     parts = form_of(product.statement).needed(product.first, product.second)
     nested = [other for other in products_of(group, [product.statement]) if other.part.name in parts]
-    read = {read.tensor for factor in (product.first, product.second) for read in factor.reads()}
+    return nested + products_of(group, _behind(group, product.first, product.second))
+
+
+def _behind(group: Group, *factors: Expr) -> list[Statement]:
+    """The statements that they read, then those that these are computed from."""
+    read = {read.tensor for factor in factors for read in factor.reads()}
     direct = [statement for statement in group.statements if statement.name in read]
-    behind = dict.fromkeys([*direct, *(producer for each in direct for producer in group.producers(each))])
-    return nested + products_of(group, list(behind))
+    return list(dict.fromkeys([*direct, *(producer for each in direct for producer in group.producers(each))]))
 
 
 def _chain_axes(group: Group, last: Product) -> tuple[Axes, Axes]:

@@ -79,8 +79,9 @@ def usable_tilings(group: Group, product: Product, fallback_level: int) -> list[
     lengths = group.lengths(product.statement)
     height, width, terms = (lengths[axes[-1]] for axes in (product.rows, product.columns, in_memory_order(product)))
     rows = list(table.MATRIX[group.target.name].products if product.dtype else table.SCALAR_PRODUCTS)
-    boxes = all(at.name or _is_packed(product, at) for read in streamed(group, product) for at in read.subscripts)
-    aligned = all(is_aligned(group, read) for read in group.inputs(streamed(group, product)))
+    reads = streamed(group, product)
+    boxes = all(at.name or _is_packed(product, at) for read in reads for at in read.subscripts)
+    aligned = all(is_aligned(group, read) for read in group.inputs(reads))
     streams = boxes and aligned and not group.producers(product.statement)
     deep = streams and terms >= table.SHORTEST_DEEP_SUM
     gathers = aligned and not group.producers(product.statement) and terms >= table.SHORTEST_DEEP_SUM  # by a producer

@@ -40,7 +40,7 @@ def _schedule(group: Group, host: str, writer: Writer) -> None:
     places: dict[str, set[Read]] = {}
     for read in group.inputs(read for each in group.statements for read in each.value.reads()):
         places.setdefault(read.tensor, set()).add(read)
-    boxes = [name for name, reads in places.items() if all(r.subscripts and len(r.reads()) == 1 for r in reads)]
+    boxes = [name for name, reads in places.items() if all(r.subscripts and not r.subscript_reads() for r in reads)]
     repeated = [name for name in boxes if len(places[name]) > 1]
     # A block that has whole rows reads both halves of a rotation, and so loads each once.
     columns = [{read.subscripts[-1] - read.subscripts[-1].constant for read in places[name]} for name in repeated]
@@ -74,7 +74,7 @@ def _share_slots(group: Group, writer: Writer, host: str) -> None:
         if slots and not scatter.is_conditional:
             writer.stage(slots, None, host)
             moved = group.inputs([scatter.value]) if isinstance(scatter.value, Read) else []
-            writer.stage((read.tensor for read in moved if len(read.reads()) == 1), None, host, "registers")
+            writer.stage((read.tensor for read in moved if not read.subscript_reads()), None, host, "registers")
 
 
 def _is_shared_lookup(group: Group, tensor: str) -> bool:

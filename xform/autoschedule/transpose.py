@@ -26,7 +26,7 @@ def recipes(group: Group) -> Iterator[Recipe]:
 def transposed_reads(group: Group, host: Statement) -> list[Read]:
     """Those that move along the result's innermost axis, but in long strides."""
     axes = form_of(host).axes
-    strides = {read: by_stride(read, axes) for read in reads_of(group, host) if len(read.reads()) == 1}
+    strides = {read: by_stride(read, axes) for read in reads_of(group, host) if not read.subscript_reads()}
     return [read for read, moving in strides.items() if axes and axes[-1] in moving[1:]]
 
 

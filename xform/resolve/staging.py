@@ -33,7 +33,7 @@ def place_copies(draft: Draft, stage: Stage, scope: Scope) -> bool:
             moving
             and region not in moving
             and stage.tensor not in draft.forms
-            and len(region.accesses[0].read.reads()) == 1
+            and not region.accesses[0].read.subscript_reads()
         )
         _copy_box(draft, stage, scope.parent if stays and scope.parent else scope, region)
     return bool(reads)

@@ -250,13 +250,13 @@ def _importable(folder: Path) -> Iterator[None]:
 
 def _random(rng: np.random.Generator, kernel: Kernel, parameter: Parameter, shape: tuple[int, ...]) -> np.ndarray:
     array = filled(parameter.name, shape, parameter.dtype, 0)
-    flat = array.reshape(-1)
+    flat, limits = array.reshape(-1), None if parameter.dtype in FLOATS else random_range(kernel, parameter)
     for start in range(0, flat.size, _RANDOM_AT_ONCE):
         piece = flat[start : start + _RANDOM_AT_ONCE]
-        if parameter.dtype in FLOATS:
+        if limits is None:
             piece[:] = rounded(rng.standard_normal(piece.size), parameter.dtype)
         else:
-            piece[:] = rng.integers(*random_range(kernel, parameter), size=piece.size, endpoint=True)
+            piece[:] = rng.integers(*limits, size=piece.size, endpoint=True)
     return array
 
 

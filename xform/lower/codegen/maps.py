@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial, reduce
 
 from xform.ir import index as ix
-from xform.ir.dtypes import FP8, HALVES, INT8, PACKED
+from xform.ir.dtypes import DTYPES, FP8, HALVES, INT8, PACKED
 from xform.ir.expr import Cast, Const, Expr, IndexValue, Op, Read, as_guards, op
 from xform.ir.index import Index
 from xform.ir.nest import Assign
@@ -204,7 +204,7 @@ def _compute(
             number = numbers[paired]
             slot = box.slot(numbers | {paired: number // run * run + number % 2 * (run // 2) + number % run // 2})
         if byte is not None:
-            return Call("xf_byte", (_element(out, byte, box, slot, sources),), dtype=result.dtype)
+            return Call(DTYPES[result.dtype].c, (_element(out, byte, box, slot, sources),), dtype=result.dtype)
         value = _element(out, assign.value, box, slot, sources, bool(paired))
         if not assign.combine:
             return value

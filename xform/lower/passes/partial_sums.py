@@ -10,11 +10,11 @@ from xform.ir.contraction import operands_and_scale
 from xform.ir.dtypes import HALVES, I10, INT8, TF32, integer_limits, widened
 from xform.ir.expr import Axis, Cast, Const, Expr, Read, convert, op
 from xform.ir.index import Index
-from xform.ir.kernel import Tensor
 from xform.ir.nest import Assign, LoopMarks, MatrixUse
 from xform.ir.precision import integer_range
 from xform.ir.reducers import SUM
 from xform.lower.analysis.boxes import kept_axes
+from xform.lower.analysis.small_integers import tensors_in
 from xform.lower.ir.launch import LaunchIR
 from xform.lower.ir.ops import Body, Loop, Map, Nested, Operation, Work, expand, walk, works
 from xform.lower.ir.rewriter import Rewriter
@@ -113,8 +113,7 @@ def _for_hardware(ir: Rewriter, assign: Assign) -> _Product:
 
 def _largest(ir: LaunchIR, operand: Expr, dtype: str) -> int:
     """A bound on the size of an integer operand. That of a byte is its type's, as the classes of sizes assume."""
-    tensors = {name: Tensor(name, buffer.dtype, buffer.shape) for name, buffer in ir.buffers.items()}
-    bounds = [integer_limits(dtype), *([integer_range(operand, tensors)] if dtype == I10 else [])]
+    bounds = [integer_limits(dtype), *([integer_range(operand, tensors_in(ir, operand))] if dtype == I10 else [])]
     return max(int(min(max(map(abs, each)) for each in bounds)), 1)
 
 
